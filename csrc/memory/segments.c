@@ -53,10 +53,23 @@ static bool within_limit(const tccl_segment *wanted, uint64_t limit_bytes) {
   return bytes <= limit_bytes;
 }
 
-static bool add(tccl_segment *wanted, uint64_t limit_bytes) {
-  if (!within_limit(wanted, limit_bytes)) return false;
+/* TCCL_MAX_SEGMENTS if the table is full. */
+static uint32_t free_slot(void) {
   uint32_t slot = TCCL_FIRST_SEGMENT_SLOT;
   while (slot < slots_used && in_use(&table[slot])) slot++;
+  return slot;
+}
+
+static bool is_full(void) {
+  pthread_mutex_lock(&lock);
+  bool full = free_slot() == TCCL_MAX_SEGMENTS;
+  pthread_mutex_unlock(&lock);
+  return full;
+}
+
+static bool add(tccl_segment *wanted, uint64_t limit_bytes) {
+  if (!within_limit(wanted, limit_bytes)) return false;
+  uint32_t slot = free_slot();
   if (slot == TCCL_MAX_SEGMENTS) return false;
   if (slot == slots_used) slots_used++;
   wanted->slot = slot;
@@ -93,8 +106,9 @@ tccl_reason tccl_segment_for(const tccl_segment_request *request, tccl_segment *
                             .first_piece_end = sighting.range.end,
                             .last_piece_begin = sighting.range.begin,
                             .live = true};
-  if (sighting.kind == TCCL_MEMORY_MAPPING && retain_run(request, segment)) {
-    return TCCL_BECAUSE_REFUSED;
+  if (sighting.kind == TCCL_MEMORY_MAPPING) {
+    if (is_full()) return TCCL_BECAUSE_LIMIT; /* or each call would retain its pieces in vain */
+    if (retain_run(request, segment)) return TCCL_BECAUSE_REFUSED;
   }
   tccl_pieces retained = segment->pieces;
   pthread_mutex_lock(&lock);

@@ -139,7 +139,9 @@ TEST(a_full_table_leaves_memory_staged) {
     CHECK_EQUAL(share(pieces(100 + slot, 1), TCCL_MEMORY_MAPPING), TCCL_BECAUSE_MAPPING);
     CHECK_EQUAL(found.slot, slot);
   }
+  driver_calls = 0;
   CHECK_EQUAL(share(pieces(1, 1), TCCL_MEMORY_MAPPING), TCCL_BECAUSE_LIMIT);
+  CHECK_EQUAL(driver_calls, 0);
   CHECK_EQUAL(retained, TCCL_MAX_SEGMENTS - TCCL_FIRST_SEGMENT_SLOT);
   release(pieces(107, 1));
   CHECK_EQUAL(use(pieces(1, 1), false), TCCL_BECAUSE_MAPPING);
