@@ -42,5 +42,6 @@ def attend(
     # The queries of one KV head pose as a sequence, so that its cache is read once and not copied.
     grouped = query.reshape(*keys.shape[:2], -1, keys.shape[3])
     # torch's fused attention would walk each head's whole cache on one SM.
-    scores = torch.add(mask, grouped @ keys.mT, alpha=scaling)
-    return scores.softmax(-1) @ values, None
+    # The product is scaled before it is rounded, or float16 could overflow.
+    scores = torch.baddbmm(mask[0], grouped.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scaling)
+    return scores.unflatten(0, keys.shape[:2]).softmax(-1) @ values, None
