@@ -12,11 +12,13 @@ from tccl.overlap.curves import Curve, estimated, measured
 from tccl.overlap.tiling import TILE_COLUMNS, TILE_ROWS, Product, Schedule, divide_up
 
 _ELEMENT_BYTES = 2
-# The next four are fitted to ranks that share an H100.
+# The next five are fitted to ranks that share an H100.
 _CUBLAS_FLOP_PER_SM_US = 5.7e6
 _OWN_FLOP_PER_SM_US = 0.93 * _CUBLAS_FLOP_PER_SM_US
 # A GEMM loads `b` anew for each window. That adds this share over the square of the window's bands.
 _RELOADING = 1.2
+# A GEMM draws so much power that the clock drops, and the collective's SMs slow down with it.
+_BESIDE_A_GEMM = 1.2
 # The counters' reset, a second stream, and Triton's launch.
 _OVERLAP_US = 60
 # Other counts end each window on a narrow stripe of tiles.
@@ -73,7 +75,8 @@ def overlapped_us(product: Product, machine: Machine, schedule: Schedule, curve:
     windows_us.append(curve.time_us(_bytes(product, product.block_rows - last)))
 
     moved_us = end_us = 0.0
-    for window, window_us in enumerate(windows_us):
+    for window, alone_us in enumerate(windows_us):
+        window_us = alone_us * _BESIDE_A_GEMM
         if product.collective == "all_gather":
             moved_us += window_us
             waves_left = divide_up(tiles - window * window_tiles, sms)

@@ -41,6 +41,7 @@ def test_the_model_hides_the_shorter_step(collective, window_us, waves, windows)
     modelled = search.overlapped_us(product, Machine(5, (curve,)), Schedule(1, 2), curve)
     wave_us = 2 * 128 * 256 * 1024 / search._OWN_FLOP_PER_SM_US
     wave_us *= 1 + search._RELOADING / 4**2
+    window_us *= search._BESIDE_A_GEMM
     assert modelled == pytest.approx(waves * wave_us + windows * window_us + search._OVERLAP_US)
 
 
