@@ -28,6 +28,8 @@ struct Errand {
 struct Piece {
   char *own, *slot;
   uint64_t bytes; /* 0 if the message has none in this round */
+  uint32_t tag;   /* of a letter */
+  char *stale;    /* a letter's slot to blank afterwards */
 };
 
 TCCL_INLINE bool tends_message(Duty duty) {
@@ -46,6 +48,10 @@ TCCL_INLINE Errand plan_errand(const tccl_site *site, const tccl_batch_message *
   uint64_t share = tccl_round_up(tccl_divide_up(message->bytes, lanes), TCCL_CUT_BYTES);
   uint64_t position = tccl_min(duty.lane * share, message->bytes);
   return {end, position, tccl_min(position + share, message->bytes), duty.lane < lanes};
+}
+
+TCCL_INLINE bool sends_letter(const tccl_batch_message *message) {
+  return message->send && tccl_is_letter(message->bytes);
 }
 
 TCCL_INLINE uint64_t *busy_word(const tccl_site *site, tccl_channel_end end) {
@@ -79,12 +85,15 @@ TCCL_INLINE bool take_piece(const tccl_site *site, tccl_cta *cta, const tccl_bat
   }
   tccl_slot slot = tccl_next_slot(site, cta, errand.end);
   if (tccl_is_letter(message->bytes)) {
-    *piece = {message->buffer, slot.letter, message->bytes};
-    return true;
+    *piece = {message->buffer, slot.letter, message->bytes, letter_tag(errand.end.pieces)};
+  } else {
+    if (!message->send) tccl_consume(slot.seal);
+    *piece = {message->buffer + errand.position, slot.data,
+              tccl_min(site->layout.piece_bytes, errand.limit - errand.position)};
   }
-  if (!message->send) tccl_consume(slot.seal);
-  *piece = {message->buffer + errand.position, slot.data,
-            tccl_min(site->layout.piece_bytes, errand.limit - errand.position)};
+  if (!message->send && errand.end.lane == 0 && is_last_in_slot(errand.end.pieces)) {
+    piece->stale = slot.letter;
+  }
   return true;
 }
 
@@ -92,18 +101,46 @@ TCCL_INLINE void copy_pieces(const tccl_site *site, const tccl_batch *batch, Dut
                              tccl_cta *cta, Ring &ring, const Piece *pieces) {
   for (unsigned m = duty.first; m < duty.end; m++) {
     const tccl_batch_message *message = &batch->messages[m];
-    Piece piece = pieces[m];
+    const Piece &piece = pieces[m];
     if (!piece.bytes) continue;
     if (!duty.only_letters && !tccl_is_letter(message->bytes)) {
       char *address = (lane_index() == 0) == (message->send != 0) ? piece.own : piece.slot;
       move_span(site, ring, {address, piece.bytes, 1, 1, TCCL_COPY, 0, {}, nullptr});
     } else if (message->send) {
-      write_letter(piece.slot, piece.own, piece.bytes);
+      write_letter(piece.slot, piece.tag, piece.own, piece.bytes);
     } else {
-      read_letter(site, cta, message->peer, piece.slot, piece.own, piece.bytes);
+      read_letter(site, cta, message->peer, piece.slot, piece.tag, piece.own, piece.bytes);
     }
   }
   if (!duty.only_letters) drain_ring(ring);
+}
+
+/* For all threads, after a barrier that follows the round's reads. */
+TCCL_COLD void blank_stale_letters(const Piece *first, const Piece *end) {
+  for (const Piece *piece = first; piece < end; piece++) {
+    if (piece->stale) blank_letter(piece->stale);
+  }
+}
+
+/* For all threads. One that `moves` has put its message's piece among the `pieces`. */
+TCCL_INLINE void run_round(const tccl_site *site, const tccl_batch *batch, Duty duty, tccl_cta *cta,
+                           Ring &ring, const Piece *pieces, bool moves, Errand &errand) {
+  const tccl_batch_message *message = tended_message(batch, duty);
+  /* A letter is sealed ahead of its words, so that both ends copy at once. This round reads only
+   * letters of rounds that began before it, so no two can wait for each other. */
+  bool passed = moves && sends_letter(message);
+  if (passed) tccl_pass_slot(site, cta, errand.end, message->bytes, false);
+  copy_pieces(site, batch, duty, cta, ring, pieces);
+  bool blanks = moves && pieces[threadIdx.x].stale;
+  if (tccl_sync_any(blanks)) blank_stale_letters(pieces + duty.first, pieces + duty.end);
+  if (moves) {
+    errand.position += pieces[threadIdx.x].bytes;
+    errand.pending = errand.position < errand.limit;
+  }
+  /* Past this round the CTA waits for nobody, so the next launch may fill the GPU. */
+  if (!tccl_sync_any(errand.pending)) tccl_admit_next();
+  bool guards = blanks || !tccl_is_letter(message->bytes);
+  if (moves && !passed) tccl_pass_slot(site, cta, errand.end, message->bytes, guards);
 }
 
 TCCL_INLINE void run_errands(const tccl_site *site, const tccl_batch *batch, Duty duty,
@@ -125,16 +162,7 @@ TCCL_INLINE void run_errands(const tccl_site *site, const tccl_batch *batch, Dut
     if (tends) pieces[threadIdx.x] = piece;
     if (moves) wait = {};
     if (tccl_sync_stopped(cta)) return;
-    if (!tccl_sync_any(moves)) continue;
-
-    copy_pieces(site, batch, duty, cta, ring, pieces);
-    bool last = moves ? errand.position + piece.bytes >= errand.limit : !errand.pending;
-    /* Past this round the CTA waits for nobody, so the next launch may fill the GPU. */
-    if (!tccl_sync_any(!last)) tccl_admit_next();
-    if (!moves) continue;
-    tccl_pass_slot(site, cta, errand.end, message->bytes, tccl_is_letter(message->bytes));
-    errand.position += piece.bytes;
-    errand.pending = errand.position < errand.limit;
+    if (tccl_sync_any(moves)) run_round(site, batch, duty, cta, ring, pieces, moves, errand);
   }
 }
 

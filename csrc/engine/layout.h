@@ -13,7 +13,7 @@ enum {
   TCCL_CHANNEL_LANES = 8,
   TCCL_CHANNEL_SLOTS = 2,
   TCCL_INBOX_SLOT_BYTES = 2 * TCCL_ONE_SHOT_BYTES, /* half of it is tags */
-  TCCL_LETTER_BYTES = 32 << 10, /* the longest message that travels as tagged words */
+  TCCL_LETTER_BYTES = 128 << 10, /* the longest message that travels as tagged words */
   TCCL_ANNOUNCEMENT_WORDS = 16,
 };
 
@@ -86,7 +86,7 @@ typedef struct tccl_control {
   uint64_t done[TCCL_MAX_CTAS][TCCL_MAX_RANKS];     /* 2 * epoch, plus 1 if that CTA failed */
   uint64_t progress[TCCL_MAX_CTAS][TCCL_MAX_RANKS]; /* staged or paced rounds, ever */
   uint64_t seals[TCCL_MAX_RANKS][TCCL_CHANNEL_LANES][TCCL_CHANNEL_SLOTS];
-  uint64_t drained[TCCL_MAX_RANKS][TCCL_CHANNEL_LANES];      /* pieces of ours that it has taken */
+  uint64_t drained[TCCL_MAX_RANKS][TCCL_CHANNEL_LANES][TCCL_CHANNEL_SLOTS]; /* our pieces, so far */
   uint64_t message_tags[TCCL_MAX_RANKS][TCCL_CHANNEL_SLOTS]; /* on the CPU, which has one lane */
   alignas(TCCL_CUT_BYTES) uint64_t verdict;
   alignas(TCCL_CUT_BYTES) uint32_t doorbell; /* where the CPU engine sleeps */

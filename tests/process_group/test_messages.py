@@ -1,5 +1,8 @@
 """send, recv and their batches."""
 
+import time
+
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -7,7 +10,7 @@ from harness import Case, check, counting, cpu_only, cuda_only, on_ranks, with_e
 from harness.calls import Guarded
 from harness.values import DTYPES, make_terms
 
-COUNTS = (0, 1, 15, 4096, 20_003, 32_768, 32_769, 100_001, 9_000_017)
+COUNTS = (0, 1, 15, 4096, 20_003, 100_001, 131_072, 131_073, 9_000_017)
 
 
 class Message:
@@ -89,6 +92,22 @@ def test_messages_arrive_in_order(me):
             message.verify()
 
 
+@cuda_only
+@pytest.mark.parametrize("filler_count", [0, 1, 140_000])
+@on_ranks(2)
+def test_a_long_letter_takes_nothing_from_an_old_one_with_its_tag(me, filler_count):
+    """The sender is late, and slow for its odd address, so the receiver polls ahead of it."""
+    tags, slots, filler = 1024, 2, Message(me, 0, 1, filler_count)
+    for turn in range(3):
+        for slot in range(slots):
+            letter = Message(me, 0, 1, 131_072, seed=slots * turn + slot, offset=1 - me.rank)
+            me.meet()
+            time.sleep(0 if me.rank else 0.05)
+            letter.deliver(me)
+        for _ in range(tags - slots):
+            filler.receive() if me.rank else filler.send()
+
+
 @on_ranks(2)
 def test_messages_and_collectives_do_not_wait_for_each_other(me):
     me.warm_up()
@@ -112,7 +131,7 @@ def test_batches(me):
     everyone = [(a, b) for a in range(me.size) for b in range(me.size) if a != b]
     for receives_first in (False, True):
         exchange(me, ring(me), 3_000_001, receives_first=receives_first)
-        for count in (70_001, 30_001):
+        for count in (170_001, 70_001):
             exchange(me, everyone, count, receives_first=receives_first)
         for seed in range(5):
             exchange(me, ring(me), 1000 * seed, seed, receives_first)
@@ -120,7 +139,8 @@ def test_batches(me):
 
 @on_ranks(2)
 def test_a_batch_may_hold_a_message_to_oneself(me):
-    exchange(me, [(0, 0), (1, 1), (0, 1)], 100_001)
+    for count in (100_001, 200_001):
+        exchange(me, [(0, 0), (1, 1), (0, 1)], count)
 
 
 @on_ranks(2)

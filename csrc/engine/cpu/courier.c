@@ -61,7 +61,7 @@ static bool move_piece(shift *work, tccl_parcel *parcel, tccl_channel_end end) {
     char *piece = (char *)message->buffer + parcel->moved_bytes;
     memcpy(end.send ? slot.data : piece, end.send ? piece : slot.data, bytes);
   }
-  tccl_pass_slot(work->site, &work->cta, end, message->bytes, false);
+  tccl_pass_slot(work->site, &work->cta, end, message->bytes, true);
   parcel->moved_bytes += bytes;
   return parcel->moved_bytes == message->bytes;
 }

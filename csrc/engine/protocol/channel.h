@@ -34,7 +34,9 @@ TCCL_INLINE bool tccl_channel_ready(const tccl_site *site, const tccl_cta *cta,
   end->pieces = *tccl_cursor(site, *end);
   tccl_load_pair_if(!end->send, own->seals[end->peer][end->lane], &even, &odd);
   if (end->send) {
-    return tccl_consume(&own->drained[end->peer][end->lane]) + TCCL_CHANNEL_SLOTS > end->pieces;
+    /* Each slot has its own answer, or a later one that guards nothing could hide a release. */
+    const uint64_t *answer = &own->drained[end->peer][end->lane][end->pieces % TCCL_CHANNEL_SLOTS];
+    return tccl_consume(answer) + TCCL_CHANNEL_SLOTS > end->pieces;
   }
   uint64_t seal = end->pieces % 2 ? odd : even;
   end->sent_bytes = seal >> TCCL_SEAL_NUMBER_BITS;
@@ -62,18 +64,19 @@ TCCL_INLINE tccl_slot tccl_next_slot(const tccl_site *site, const tccl_cta *cta,
   return slot;
 }
 
-/* Hands the slot to the peer, once the copy into it or out of it is complete. A letter's words
- * carry their own tags, so its seal guards no data. */
+/* Hands the slot to the peer. A flag that `guards` a copy into it or out of it follows that copy.
+ * One for tagged words guards nothing: the receiver polls them, and has their values when it
+ * answers. */
 TCCL_INLINE void tccl_pass_slot(const tccl_site *site, const tccl_cta *cta, tccl_channel_end end,
-                                uint64_t message_bytes, bool letter) {
+                                uint64_t message_bytes, bool guards) {
   tccl_control *peer = tccl_control_of(cta, end.peer);
-  uint64_t *flag =
-      end.send ? tccl_next_slot(site, cta, end).seal : &peer->drained[site->rank][end.lane];
+  uint64_t *flag = end.send ? tccl_next_slot(site, cta, end).seal
+                            : &peer->drained[site->rank][end.lane][end.pieces % TCCL_CHANNEL_SLOTS];
   uint64_t value = end.send ? tccl_seal(end, message_bytes) : end.pieces + 1;
-  if (end.send && letter) {
-    tccl_store_relaxed(flag, value);
-  } else {
+  if (guards) {
     tccl_publish(flag, value);
+  } else {
+    tccl_store_relaxed(flag, value);
   }
   *tccl_cursor(site, end) = end.pieces + 1;
   tccl_wake(peer);
