@@ -25,5 +25,5 @@ __global__ void __launch_bounds__(MOVER_THREADS, 1)
 __global__ void __launch_bounds__(TCCL_WARP)
     tccl_gate(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks) {
   __shared__ tccl_cta cta;
-  tccl_run_gate(&launch, launch.signature.one_shot ? nullptr : &blocks, &cta);
+  tccl_run_gate(&launch, launch.signature.shots ? nullptr : &blocks, &cta);
 }

@@ -13,16 +13,16 @@ struct OneShotKernel {
 };
 
 /* The one that is unrolled for this reduction. Any of them can copy. */
-OneShotKernel one_shot_kernel(tccl_arithmetic arithmetic, unsigned ranks);
+OneShotKernel one_shot_kernel(tccl_arithmetic arithmetic, unsigned shots, unsigned ranks);
 
 struct NormKernels {
   void (*fused)(tccl_launch, tccl_waybill, tccl_norm_job);
   void (*alone)(tccl_norm_job);
-  unsigned most_fused_threads, alone_threads;
+  unsigned most_fused_threads;
 };
 
 /* For bfloat16, float16 or float32. */
-NormKernels norm_kernels(unsigned dtype, unsigned ranks);
+NormKernels norm_kernels(unsigned dtype, unsigned shots, unsigned ranks);
 
 extern "C" {
 

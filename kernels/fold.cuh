@@ -63,8 +63,8 @@ TCCL_INLINE Vector narrow(const Sums<N, Vector> &sums) {
     TCCL_UNROLL
     for (unsigned i = 0; i < sums.width; i += 2) {
       words[i / 2] = N::dtype == TCCL_BFLOAT16
-                         ? narrow_bfloat16_pair(sums.values[i], sums.values[i + 1])
-                         : narrow_float16_pair(sums.values[i], sums.values[i + 1]);
+                         ? tccl_narrow_bfloat16_pair(sums.values[i], sums.values[i + 1])
+                         : tccl_narrow_float16_pair(sums.values[i], sums.values[i + 1]);
     }
     memcpy(&vector, words, sizeof vector);
   } else {

@@ -20,15 +20,21 @@ static tccl_status load(Kernel kernel, int ring_bytes) {
       "loading a kernel");
 }
 
-tccl_status tccl_hopper_load(unsigned ranks) {
-  TCCL_TRY(load(tccl_gate, 0));
+static tccl_status load_shots(unsigned shots, unsigned ranks) {
   for (uint8_t dtype = 0; dtype < TCCL_DTYPE_COUNT; dtype++) {
-    TCCL_TRY(load(one_shot_kernel({dtype, TCCL_SUM}, ranks).entry, 0));
+    TCCL_TRY(load(one_shot_kernel({dtype, TCCL_SUM}, shots, ranks).entry, 0));
   }
   for (unsigned dtype = TCCL_BFLOAT16; dtype <= TCCL_FLOAT32; dtype++) {
-    TCCL_TRY(load(norm_kernels(dtype, ranks).fused, 0));
-    TCCL_TRY(load(norm_kernels(dtype, ranks).alone, 0));
+    TCCL_TRY(load(norm_kernels(dtype, shots, ranks).fused, 0));
+    TCCL_TRY(load(norm_kernels(dtype, shots, ranks).alone, 0));
   }
+  return TCCL_OK;
+}
+
+tccl_status tccl_hopper_load(unsigned ranks) {
+  TCCL_TRY(load(tccl_gate, 0));
+  TCCL_TRY(load_shots(1, ranks));
+  TCCL_TRY(load_shots(2, ranks));
   TCCL_TRY(load(tccl_bulk_paced, TCCL_MAX_RING_BYTES));
   TCCL_TRY(load(tccl_bulk, TCCL_MAX_RING_BYTES));
   TCCL_TRY(load(tccl_bulk_accumulating, TCCL_MAX_RING_BYTES));
@@ -43,6 +49,18 @@ struct Grid {
 
 static Grid mover_grid(const tccl_site *site, unsigned ctas) {
   return {ctas, MOVER_THREADS, (size_t)site->stages * site->chunk_bytes};
+}
+
+/* The carriers, and a warp for the meeting if there is room. */
+static Grid one_shot_grid(const tccl_schedule *schedule, unsigned most_threads) {
+  return {schedule->ctas, (unsigned)tccl_min(TCCL_WARP + schedule->threads, most_threads), 0};
+}
+
+/* A crew for each lane. Where a row fills only half of them, an SM holds three rows instead. */
+static unsigned norm_threads(const tccl_norm_job *norm) {
+  static_assert(TCCL_NORM_GROUP * TCCL_WARP == TCCL_ONE_SHOT_MAX_THREADS, "all can be carriers");
+  bool narrow = tccl_row_groups(norm) <= TCCL_NORM_GROUP / 2;
+  return narrow ? TCCL_ONE_SHOT_MAX_THREADS / 2 + TCCL_WARP : TCCL_ONE_SHOT_MAX_THREADS;
 }
 
 template <typename... Parameters>
@@ -61,12 +79,12 @@ static tccl_status start(void (*kernel)(Parameters...), Grid grid, void *stream,
 static tccl_status start_collective(const tccl_launch *launch, const tccl_blocks *blocks,
                                     const tccl_pace *pace, const tccl_schedule *schedule,
                                     void *stream) {
-  if (schedule->one_shot) {
+  if (schedule->shots) {
     tccl_arithmetic plain = {TCCL_BFLOAT16, TCCL_SUM};
-    OneShotKernel kernel =
-        one_shot_kernel(schedule->waybill.folds ? launch->arithmetic : plain, launch->site.ranks);
-    auto threads = (unsigned)tccl_min(TCCL_WARP + schedule->threads, kernel.most_threads);
-    return start(kernel.entry, {schedule->ctas, threads, 0}, stream, launch, &schedule->waybill);
+    OneShotKernel kernel = one_shot_kernel(schedule->waybill.folds ? launch->arithmetic : plain,
+                                           schedule->shots, launch->site.ranks);
+    return start(kernel.entry, one_shot_grid(schedule, kernel.most_threads), stream, launch,
+                 &schedule->waybill);
   }
   Grid grid = mover_grid(&launch->site, schedule->ctas);
   if (pace->window_bytes) {
@@ -87,18 +105,15 @@ tccl_status tccl_hopper_run(const tccl_launch *launch, const tccl_blocks *blocks
   if (launch->gated) TCCL_TRY(start(tccl_gate, {1, TCCL_WARP, 0}, stream, launch, blocks));
   if (!norm->rows) return start_collective(launch, blocks, &extras->pace, schedule, stream);
 
-  NormKernels kernels = norm_kernels(launch->arithmetic.dtype, launch->site.ranks);
+  NormKernels kernels = norm_kernels(launch->arithmetic.dtype, schedule->shots, launch->site.ranks);
   if (tccl_fuses_norm(launch, norm)) {
-    /* A row is one CTA's work, so it takes many threads, but keeps a warp for the meeting. */
-    auto wanted = TCCL_WARP + tccl_max(schedule->threads, TCCL_ONE_SHOT_MAX_THREADS / 2);
-    auto threads = (unsigned)tccl_min(wanted, kernels.most_fused_threads);
-    return start(kernels.fused, {schedule->ctas, threads, 0}, stream, launch, &schedule->waybill,
-                 norm);
+    return start(kernels.fused, one_shot_grid(schedule, kernels.most_fused_threads), stream, launch,
+                 &schedule->waybill, norm);
   }
   /* The few CTAs of a large call would take longer over its rows than a launch on every SM. */
   TCCL_TRY(start_collective(launch, blocks, &extras->pace, schedule, stream));
   auto ctas = (unsigned)tccl_min(norm->rows, INT32_MAX);
-  return start(kernels.alone, {ctas, kernels.alone_threads, 0}, stream, norm);
+  return start(kernels.alone, {ctas, norm_threads(norm), 0}, stream, norm);
 }
 
 /* CTAs start in order. On a GPU with room for only one, a receive must not keep a send out. */

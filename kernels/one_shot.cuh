@@ -9,6 +9,9 @@
 
 #include "engine/protocol/cta.h"
 
+constexpr unsigned TCCL_CREW_THREADS = TCCL_WARP;
+static_assert(TCCL_CREW_THREADS * sizeof(uint64_t) == TCCL_CREW_BYTES, "the plans count on it");
+
 /* In the largest CTA, warp 0 carries data too, but comes last. */
 TCCL_INLINE unsigned tccl_carrier() {
   return (threadIdx.x - TCCL_WARP) % TCCL_ONE_SHOT_MAX_THREADS;
@@ -53,9 +56,9 @@ TCCL_INLINE uint64_t fold_word(const tccl_launch *launch, const uint64_t *terms,
   }
 }
 
-TCCL_INLINE float tccl_sum_by_halves(const float *values) {
-  static_assert(TCCL_NORM_GROUP == TCCL_WARP, "a group is a warp");
-  float sum = values[threadIdx.x % TCCL_WARP];
+TCCL_INLINE float tccl_sum_by_halves(const float *own_lanes) {
+  static_assert(TCCL_NORM_GROUP == TCCL_WARP, "each thread has one lane");
+  float sum = *own_lanes;
   TCCL_UNROLL
   for (unsigned half = TCCL_WARP / 2; half; half /= 2) {
     sum += __shfl_xor_sync(TCCL_ALL_LANES, sum, (int)half);
@@ -77,6 +80,9 @@ TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) {
 }
 
 #include "engine/protocol/one_shot.h"
+
+/* Two shots gain nothing between two ranks, so they have no kernel for that. */
+constexpr unsigned fewest_ranks(unsigned shots) { return shots == 1 ? 2 : 4; }
 
 /* Registers for the terms of more than four ranks leave room for half the threads. */
 constexpr unsigned most_threads(unsigned most_ranks) {

@@ -32,6 +32,17 @@ TCCL_INLINE void prefetch(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/* Two bfloat16 or two float16 at once */
+
+#define TCCL_ON_PAIRS(name, instruction)                                                      \
+  TCCL_INLINE uint32_t name(tccl_dtype dtype, uint32_t a, uint32_t b) {                       \
+    if (dtype == TCCL_BFLOAT16) asm(instruction ".rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    if (dtype == TCCL_FLOAT16) asm(instruction ".rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));   \
+    return a;                                                                                 \
+  }
+TCCL_ON_PAIRS(add_pairs, "add")
+TCCL_ON_PAIRS(multiply_pairs, "mul")
+
 /* Programmatic dependent launch */
 
 TCCL_INLINE void await_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

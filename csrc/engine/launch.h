@@ -72,14 +72,24 @@ typedef struct tccl_extras {
   tccl_norm_job norm;
 } tccl_extras;
 
-enum { TCCL_WORD_BYTES = 8, TCCL_NORM_GROUP = 32 };
+enum {
+  TCCL_WORD_BYTES = 8,
+  TCCL_NORM_GROUP = 32,
+  TCCL_GROUP_BYTES = TCCL_NORM_GROUP * TCCL_WORD_BYTES
+};
 
-/* Whether the norm runs inside the call, which needs rows of whole, aligned words. Ranks may differ
- * in this, as they send alike. */
+TCCL_PURE uint64_t tccl_row_groups(const tccl_norm_job *norm) {
+  return tccl_divide_up(norm->row_bytes, TCCL_GROUP_BYTES);
+}
+
+/* Whether the norm runs inside the call, which needs rows of whole, aligned words, and room for a
+ * word from each group in half a slot of the inbox. Ranks may differ in this, as they send alike.
+ */
 TCCL_PURE bool tccl_fuses_norm(const tccl_launch *launch, const tccl_norm_job *norm) {
   uint64_t alignment = norm->row_bytes | (uintptr_t)norm->residual | (uintptr_t)norm->weight |
                        (uintptr_t)norm->totals | (uintptr_t)norm->normed;
-  return norm->width && launch->signature.one_shot && alignment % TCCL_WORD_BYTES == 0;
+  return norm->width && launch->signature.shots && alignment % TCCL_WORD_BYTES == 0 &&
+         norm->rows * tccl_row_groups(norm) * TCCL_WORD_BYTES <= TCCL_INBOX_SLOT_BYTES / 2;
 }
 
 enum { TCCL_MAX_BATCH = 64 };
@@ -101,7 +111,9 @@ TCCL_PURE bool tccl_is_letter(uint64_t bytes) { return bytes <= TCCL_LETTER_BYTE
 /* Sender and receiver split a message over lanes by its size alone, whatever their batches hold.
  * A letter takes the first lane. */
 TCCL_PURE unsigned tccl_message_lanes(const tccl_layout *layout, uint64_t bytes) {
-  return (unsigned)tccl_max(1, tccl_min(bytes / TCCL_LETTER_BYTES, layout->channel_lanes));
+  const uint64_t least_lane_bytes = 32 << 10;
+  if (tccl_is_letter(bytes)) return 1;
+  return (unsigned)tccl_min(bytes / least_lane_bytes, layout->channel_lanes);
 }
 
 #endif

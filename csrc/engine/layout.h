@@ -39,7 +39,8 @@ typedef struct tccl_signature {
   uint32_t place;       /* among the eager calls, or with TCCL_CAPTURED in its capture */
   uint64_t count;       /* for uneven blocks their sum; 0 where they are private */
   uint32_t blocks_hash; /* 0 unless the blocks are uneven or the call is paced */
-  uint16_t ctas, one_shot;
+  uint16_t ctas;
+  uint16_t shots; /* 1 or 2 through the inboxes, and 0 for a bulk call */
 } tccl_signature;
 
 #define TCCL_CAPTURED (1U << 31)
@@ -123,8 +124,8 @@ TCCL_PURE tccl_layout tccl_lay_out(unsigned ranks, uint64_t staging_bytes, unsig
 /* X(NAME, name) */
 /* clang-format off */
 #define TCCL_PATHS(X) \
-  X(ONE_SHOT, one_shot) X(DIRECT, direct) X(TMA_REDUCE, tma_reduce) X(STAGED, staged) \
-  X(CHANNEL, channel)
+  X(ONE_SHOT, one_shot) X(TWO_SHOT, two_shot) X(DIRECT, direct) X(TMA_REDUCE, tma_reduce) \
+  X(STAGED, staged) X(CHANNEL, channel)
 #define TCCL_STAGING_REASONS(X) \
   X(PEER, peer) X(OPTION, option) X(FIRST_USE, first_use) X(MAPPING, mapping) \
   X(UNREGISTERED, unregistered) X(REFUSED, refused) X(LIMIT, limit)

@@ -1,154 +1,141 @@
 /* Residual add and RMSNorm, with the same bits on both engines and for any team of threads.
  *
- * Word w of a row adds its squares, in order, to lane w % TCCL_NORM_LANES. A group of neighbouring
- * lanes then adds up by halves, and so do the groups. All that is in float32.
+ * A row is cut into groups of TCCL_NORM_GROUP words. A word adds its squares in order, and a group
+ * its words by halves. Group g goes to lane g % TCCL_NORM_GROUP, in rising order, and the lanes add
+ * up by halves. All that is in float32.
  *
- * An engine first defines what protocol/inbox.h asks for. Its carriers divide the lanes, so that
- * a lane has one thread. It also defines tccl_sum_by_halves, with which a group's threads add the
- * upper half of TCCL_NORM_GROUP values to the lower until one is left.
- *
- * `whole` says that the rows are of whole, aligned words. A row is one SM's work, so every
- * instruction that this saves shows in a call's time. */
+ * An engine first defines what protocol/words.h asks for, with a number of crews that divides the
+ * lanes, and tccl_sum_by_halves, with which a crew adds the upper half of its lanes to the lower
+ * until one is left. */
 #ifndef TCCL_ENGINE_NORM_H
 #define TCCL_ENGINE_NORM_H
 
-#include <string.h>
+#include "engine/cells.h"
+#include "engine/protocol/words.h"
 
-#include "engine/arithmetic.h"
-#include "engine/launch.h"
+enum { TCCL_OWN_LANES = TCCL_NORM_GROUP / TCCL_CREW_THREADS /* of each thread in a crew */ };
 
-enum { TCCL_NORM_LANES = TCCL_NORM_GROUP * TCCL_NORM_GROUP };
-
-/* Shared by the team. */
-typedef struct tccl_squares {
-  float lanes[TCCL_NORM_LANES];
-  float groups[TCCL_NORM_GROUP];
-} tccl_squares;
-
-/* NOLINTBEGIN(bugprone-macro-parentheses): `shift` and `column` are names that these declare. */
-#define TCCL_FOR_ELEMENTS(shift, dtype) \
-  TCCL_UNROLL for (unsigned shift = 0; shift < 64; shift += (dtype) == TCCL_FLOAT32 ? 32 : 16)
-
-#define TCCL_FOR_COLUMNS(column, norm)                                                \
-  TCCL_ROLLED for (uint64_t column = tccl_first_column(); column < (norm)->row_bytes; \
-                   column += (uint64_t)tccl_carriers() * TCCL_WORD_BYTES)
+/* NOLINTBEGIN(bugprone-macro-parentheses): `shift` and `own` are names that these declare. */
+#define TCCL_FOR_CELLS(shift) TCCL_UNROLL for (unsigned shift = 0; shift < 64; shift += 32)
+#define TCCL_FOR_OWN_LANES(own) TCCL_UNROLL for (unsigned own = 0; own < TCCL_OWN_LANES; own++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Of the element at the low end. */
-TCCL_INLINE float tccl_value_of(tccl_dtype dtype, uint64_t bits) {
-  if (dtype == TCCL_BFLOAT16) return tccl_widen_bfloat16((uint16_t)bits);
-  if (dtype == TCCL_FLOAT16) return tccl_widen_float16((uint16_t)bits);
-  uint32_t low = (uint32_t)bits;
-  float value = 0;
-  memcpy(&value, &low, sizeof value);
-  return value;
+TCCL_INLINE unsigned tccl_lane(unsigned own) {
+  return own * TCCL_CREW_THREADS + tccl_carrier() % TCCL_CREW_THREADS;
 }
 
-TCCL_INLINE uint64_t tccl_rounded(tccl_dtype dtype, float value) {
-  if (dtype == TCCL_BFLOAT16) return tccl_narrow_bfloat16(value);
-  if (dtype == TCCL_FLOAT16) return tccl_narrow_float16(value);
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
+/* The offset in a row of one of this thread's words of a group. It may lie past the row. */
+TCCL_INLINE uint64_t tccl_column(uint64_t group, unsigned own) {
+  return group * TCCL_GROUP_BYTES + (uint64_t)tccl_lane(own) * TCCL_WORD_BYTES;
 }
 
-/* The offset in a row of this thread's first word, or past the row if it carries none. */
-TCCL_INLINE uint64_t tccl_first_column(void) {
-  return tccl_carrier() < tccl_carriers() ? (uint64_t)tccl_carrier() * TCCL_WORD_BYTES : UINT64_MAX;
-}
-
-/* A row's last word may be short, and then reads as if zeros followed. */
-TCCL_INLINE unsigned tccl_bytes_at(const tccl_norm_job *norm, uint64_t column) {
-  return (unsigned)tccl_min(norm->row_bytes - column, TCCL_WORD_BYTES);
-}
-
-TCCL_INLINE uint64_t tccl_read_column(const tccl_norm_job *norm, const char *row, uint64_t column,
-                                      bool whole) {
-  if (!whole) return tccl_read_word(row + column, tccl_bytes_at(norm, column));
-  return tccl_read_word((const char *)__builtin_assume_aligned(row + column, TCCL_WORD_BYTES),
+TCCL_INLINE uint64_t tccl_read_aligned(const char *address) {
+  return tccl_read_word((const char *)__builtin_assume_aligned(address, TCCL_WORD_BYTES),
                         TCCL_WORD_BYTES);
 }
 
+TCCL_INLINE void tccl_write_aligned(char *address, uint64_t word) {
+  tccl_write_word((char *)__builtin_assume_aligned(address, TCCL_WORD_BYTES), TCCL_WORD_BYTES,
+                  word);
+}
+
+/* What lies past the row reads as zeros. */
+TCCL_INLINE uint64_t tccl_read_column(const tccl_norm_job *norm, const char *row, uint64_t column) {
+  if (column >= norm->row_bytes) return 0;
+  return tccl_read_word(row + column,
+                        (unsigned)tccl_min(norm->row_bytes - column, TCCL_WORD_BYTES));
+}
+
+/* What lies past the row is dropped. */
 TCCL_INLINE void tccl_write_column(const tccl_norm_job *norm, char *row, uint64_t column,
-                                   bool whole, uint64_t word) {
-  if (whole) {
-    tccl_write_word((char *)__builtin_assume_aligned(row + column, TCCL_WORD_BYTES),
-                    TCCL_WORD_BYTES, word);
-  } else {
-    tccl_write_word(row + column, tccl_bytes_at(norm, column), word);
-  }
+                                   uint64_t word) {
+  if (column >= norm->row_bytes) return;
+  tccl_write_word(row + column, (unsigned)tccl_min(norm->row_bytes - column, TCCL_WORD_BYTES),
+                  word);
 }
 
-TCCL_INLINE void tccl_clear_lanes(tccl_squares *squares) {
-  if (tccl_carrier() >= tccl_carriers()) return;
-  TCCL_ROLLED
-  for (unsigned lane = tccl_carrier(); lane < TCCL_NORM_LANES; lane += tccl_carriers()) {
-    squares->lanes[lane] = 0;
-  }
-}
-
-/* Returns the word of totals, and adds their squares to its lane. */
-TCCL_INLINE uint64_t tccl_add_residual(tccl_dtype dtype, tccl_squares *squares, uint64_t column,
-                                       uint64_t sums, uint64_t residuals) {
-  float *lane = &squares->lanes[column / TCCL_WORD_BYTES % TCCL_NORM_LANES];
-  float so_far = *lane;
+/* Returns the word of totals, and gives the sum of their squares. */
+TCCL_INLINE uint64_t tccl_add_residual(tccl_dtype dtype, uint64_t sums, uint64_t residuals,
+                                       float *squares) {
   uint64_t totals = 0;
-  TCCL_FOR_ELEMENTS(shift, dtype) {
-    uint64_t total = tccl_rounded(
-        dtype, tccl_value_of(dtype, sums >> shift) + tccl_value_of(dtype, residuals >> shift));
-    so_far += tccl_value_of(dtype, total) * tccl_value_of(dtype, total);
-    totals |= total << shift;
+  *squares = 0;
+  TCCL_FOR_CELLS(shift) {
+    uint32_t cell =
+        tccl_add_cells(dtype, (uint32_t)(sums >> shift), (uint32_t)(residuals >> shift));
+    *squares += tccl_low_of(dtype, cell) * tccl_low_of(dtype, cell);
+    if (dtype != TCCL_FLOAT32) *squares += tccl_high_of(dtype, cell) * tccl_high_of(dtype, cell);
+    totals |= (uint64_t)cell << shift;
   }
-  *lane = so_far;
   return totals;
 }
 
-/* For all threads, after their last squares of a row. Each reads only lanes that it has written. */
-TCCL_INLINE void tccl_sum_groups(tccl_squares *squares) {
-  if (tccl_carrier() >= tccl_carriers()) return;
-  unsigned step = (unsigned)tccl_max(tccl_carriers(), TCCL_NORM_GROUP);
+/* For a crew, from the sums of each thread's own lanes. */
+TCCL_INLINE float tccl_inverse_rms(const tccl_norm_job *norm, const float *lanes) {
+  return 1 / sqrtf(tccl_sum_by_halves(lanes) / (float)norm->width + norm->epsilon);
+}
+
+TCCL_INLINE uint64_t tccl_normed_word(tccl_dtype dtype, uint64_t totals, float scale,
+                                      uint64_t weights) {
+  uint64_t normed = 0;
+  TCCL_FOR_CELLS(shift) {
+    uint32_t cell = (uint32_t)(totals >> shift);
+    cell = tccl_cell_of(dtype, tccl_low_of(dtype, cell) * scale, tccl_high_of(dtype, cell) * scale);
+    normed |= (uint64_t)tccl_multiply_cells(dtype, cell, (uint32_t)(weights >> shift)) << shift;
+  }
+  return normed;
+}
+
+/* For the carriers of a team. Adds the residual to the row that begins at `start`, and fills the
+ * team's `lanes`. */
+TCCL_INLINE void tccl_total_row(const tccl_norm_job *norm, tccl_dtype dtype, uint64_t start,
+                                float *lanes) {
+  char *totals = norm->totals + start;
+  float own_lanes[TCCL_OWN_LANES];
   TCCL_ROLLED
-  for (unsigned lane = tccl_carrier(); lane < TCCL_NORM_LANES; lane += step) {
-    float sum = tccl_sum_by_halves(&squares->lanes[lane - lane % TCCL_NORM_GROUP]);
-    if (lane % TCCL_NORM_GROUP == 0) squares->groups[lane / TCCL_NORM_GROUP] = sum;
+  for (unsigned lane = tccl_crew(); lane < TCCL_NORM_GROUP; lane += tccl_crews()) {
+    float sum = 0;
+    TCCL_ROLLED
+    for (uint64_t group = lane; group < tccl_row_groups(norm); group += TCCL_NORM_GROUP) {
+      TCCL_FOR_OWN_LANES(own) {
+        uint64_t column = tccl_column(group, own);
+        uint64_t sums = tccl_read_column(norm, totals, column);
+        uint64_t residuals = tccl_read_column(norm, norm->residual + start, column);
+        tccl_write_column(norm, totals, column,
+                          tccl_add_residual(dtype, sums, residuals, &own_lanes[own]));
+      }
+      sum += tccl_sum_by_halves(own_lanes);
+    }
+    if (tccl_lane(0) == 0) lanes[lane] = sum;
   }
 }
 
-/* For all threads, after a barrier that follows the groups' sums. The row begins at `start`. Each
- * thread reads back the totals that it has written. */
-TCCL_INLINE void tccl_scale_row(const tccl_norm_job *norm, tccl_dtype dtype, tccl_squares *squares,
-                                uint64_t start, bool whole) {
-  float mean = tccl_sum_by_halves(squares->groups) / (float)norm->width;
-  float scale = 1 / sqrtf(mean + norm->epsilon);
-  TCCL_FOR_COLUMNS(column, norm) {
-    uint64_t totals = tccl_read_column(norm, norm->totals + start, column, whole);
-    uint64_t weights = tccl_read_column(norm, norm->weight, column, whole);
-    uint64_t normed = 0;
-    TCCL_FOR_ELEMENTS(shift, dtype) {
-      uint64_t scaled = tccl_rounded(dtype, tccl_value_of(dtype, totals >> shift) * scale);
-      float weighted = tccl_value_of(dtype, scaled) * tccl_value_of(dtype, weights >> shift);
-      normed |= tccl_rounded(dtype, weighted) << shift;
+/* For the same carriers, after a barrier. Each reads back only the totals that it has written. */
+TCCL_INLINE void tccl_scale_row(const tccl_norm_job *norm, tccl_dtype dtype, uint64_t start,
+                                const float *lanes) {
+  const char *totals = norm->totals + start;
+  float own_lanes[TCCL_OWN_LANES];
+  TCCL_FOR_OWN_LANES(own) own_lanes[own] = lanes[tccl_lane(own)];
+  float scale = tccl_inverse_rms(norm, own_lanes);
+  TCCL_ROLLED
+  for (uint64_t group = tccl_crew(); group < tccl_row_groups(norm); group += tccl_crews()) {
+    TCCL_FOR_OWN_LANES(own) {
+      uint64_t column = tccl_column(group, own);
+      uint64_t normed = tccl_normed_word(dtype, tccl_read_column(norm, totals, column), scale,
+                                         tccl_read_column(norm, norm->weight, column));
+      tccl_write_column(norm, norm->normed + start, column, normed);
     }
-    tccl_write_column(norm, norm->normed + start, column, whole, normed);
   }
 }
 
 /* For all threads of team `index`, when the totals' buffer holds the sums. */
-TCCL_INLINE void tccl_norm_rows(const tccl_norm_job *norm, tccl_dtype dtype, tccl_squares *squares,
+TCCL_INLINE void tccl_norm_rows(const tccl_norm_job *norm, tccl_dtype dtype, float *lanes,
                                 unsigned index, unsigned teams) {
+  bool carries = tccl_crew() < tccl_crews();
   for (uint64_t row = index; row < norm->rows; row += teams) {
-    uint64_t start = row * norm->row_bytes;
-    if (row != index) tccl_sync(); /* the last row's groups have been read */
-    tccl_clear_lanes(squares);
-    TCCL_FOR_COLUMNS(column, norm) {
-      uint64_t sums = tccl_read_column(norm, norm->totals + start, column, false);
-      uint64_t residuals = tccl_read_column(norm, norm->residual + start, column, false);
-      tccl_write_column(norm, norm->totals + start, column, false,
-                        tccl_add_residual(dtype, squares, column, sums, residuals));
-    }
-    tccl_sum_groups(squares);
+    if (row != index) tccl_sync(); /* the last row's lanes have been read */
+    if (carries) tccl_total_row(norm, dtype, row * norm->row_bytes, lanes);
     tccl_sync();
-    tccl_scale_row(norm, dtype, squares, start, false);
+    if (carries) tccl_scale_row(norm, dtype, row * norm->row_bytes, lanes);
   }
 }
 

@@ -7,7 +7,8 @@
 static const char *const buffer_names[] = {[TCCL_INPUT] = "input",
                                            [TCCL_OUTPUT] = "output",
                                            [TCCL_STAGING] = "staging",
-                                           [TCCL_INBOX] = "inbox"};
+                                           [TCCL_INBOX] = "inbox",
+                                           [TCCL_RELAY] = "relay"};
 static const char *const phase_names[] = {
     [TCCL_PREPARE] = "prepare", [TCCL_COMBINE] = "combine", [TCCL_DELIVER] = "deliver"};
 static const char *const operation_names[] = {
@@ -66,15 +67,17 @@ static tccl_status make_schedule(const tccl_plan_query *query, explanation *show
   tccl_policy policy = tccl_policy_of(&group->options);
   shown->tuned = tccl_tune(&request.shape, &allowed, &policy);
   tccl_schedule_shape(&shown->tuned.shape, &shown->tuned.budget, &shown->scratch, &shown->schedule);
-  TCCL_REQUIRE(query->route != TCCL_ROUTE_ONE_SHOT || shown->schedule.one_shot,
+  TCCL_REQUIRE(query->route != TCCL_ROUTE_ONE_SHOT || shown->schedule.shots,
                "an inbox holds %d bytes from each rank, and this call has %" PRIu64,
                TCCL_ONE_SHOT_BYTES, query->bytes);
+  TCCL_REQUIRE(query->route != TCCL_ROUTE_TWO_SHOT || shown->schedule.shots == 2,
+               "it serves only an all_reduce of up to %d bytes a rank", TCCL_RELAY_BYTES);
   return TCCL_OK;
 }
 
 /* A rank whose shard is empty or breaks TMA's 16-byte rule reduces it the ordered way. */
 static tccl_route route_taken(tccl_route asked, const tccl_schedule *schedule) {
-  if (schedule->one_shot) return TCCL_ROUTE_ONE_SHOT;
+  if (schedule->shots) return schedule->shots == 1 ? TCCL_ROUTE_ONE_SHOT : TCCL_ROUTE_TWO_SHOT;
   if (schedule->accumulates) return TCCL_ROUTE_TMA;
   return asked == TCCL_ROUTE_STAGED ? asked : TCCL_ROUTE_DIRECT;
 }
@@ -89,6 +92,8 @@ static const tccl_plan *plan_for(tccl_route route, const tccl_shape *shape, tccl
   if (route == TCCL_ROUTE_DIRECT) return &scratch->second;
   if (route == TCCL_ROUTE_STAGED) {
     tccl_plan_staged(&scratch->second, &scratch->first);
+  } else if (route == TCCL_ROUTE_TWO_SHOT) {
+    tccl_plan_two_shot(&scratch->second, &scratch->first);
   } else {
     tccl_plan_accumulating(shape, &scratch->second, &scratch->first);
   }
@@ -146,6 +151,7 @@ static void visit_entry(const explanation *shown, const tccl_program *program,
 static void visit_programs(const explanation *shown, tccl_route route) {
   const tccl_schedule *schedule = &shown->schedule;
   const tccl_program *const programs[] = {[TCCL_ROUTE_ONE_SHOT] = &schedule->inboxed,
+                                          [TCCL_ROUTE_TWO_SHOT] = &schedule->inboxed,
                                           [TCCL_ROUTE_DIRECT] = &schedule->direct,
                                           [TCCL_ROUTE_STAGED] = &schedule->staged,
                                           [TCCL_ROUTE_TMA] = &schedule->accumulating};
@@ -154,7 +160,7 @@ static void visit_programs(const explanation *shown, tccl_route route) {
     for (unsigned e = 0; e < program->entry_count; e++) {
       const tccl_entry *entry = &program->entries[e];
       bool by_any =
-          route == TCCL_ROUTE_ONE_SHOT || (route == TCCL_ROUTE_TMA && entry->phase != TCCL_COMBINE);
+          tccl_uses_inboxes(route) || (route == TCCL_ROUTE_TMA && entry->phase != TCCL_COMBINE);
       if (by_any != (cta == schedule->ctas)) continue;
       visit_entry(shown, program, entry, by_any ? TCCL_ANY_CTA : (int)cta);
     }

@@ -29,9 +29,9 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
     "at every step, in no fixed order.",                                                          \
     CHOICES("auto", "ordered", "tma"))                                                            \
   X(PATH, path,                                                                                   \
-    "one_shot: wherever no block exceeds 256 KiB. direct: never one-shot. staged: never "         \
-    "one-shot, and no tensor is shared with peers.",                                              \
-    CHOICES("auto", "one_shot", "direct", "staged"))                                              \
+    "one_shot: wherever no block exceeds 256 KiB. two_shot: for an all_reduce of up to 128 KiB "  \
+    "a rank, and otherwise as auto. direct: neither. staged: neither, and no tensor is shared.",  \
+    CHOICES("auto", "one_shot", "two_shot", "direct", "staged"))                                  \
   X(STAGING_BYTES, staging_bytes, "The part of the workspace that staged calls pass through.",    \
     .preset = 24 << 20, .least = 1 << 20, .most = 1 << 30, .multiple_of = 4096)                   \
   X(GATE, gate,                                                                                   \

@@ -38,7 +38,8 @@ tccl_budget tccl_budget_of(const tccl_options *options, bool host) {
   return (tccl_budget){
       .min_ctas = (unsigned)options->min_ctas,
       .max_ctas = ctas,
-      .one_shot = options->path == TCCL_ROUTE_AUTO || options->path == TCCL_ROUTE_ONE_SHOT,
+      .one_shot = options->path == TCCL_ROUTE_AUTO || tccl_uses_inboxes((tccl_route)options->path),
+      .two_shot = options->path == TCCL_ROUTE_AUTO || options->path == TCCL_ROUTE_TWO_SHOT,
       .one_shot_ctas = host ? 1 : ctas,
       .one_shot_bytes = TCCL_ONE_SHOT_BYTES,
       .staging_bytes = (uint64_t)options->staging_bytes,
@@ -48,6 +49,7 @@ tccl_budget tccl_budget_of(const tccl_options *options, bool host) {
 tccl_policy tccl_policy_of(const tccl_options *options) {
   return (tccl_policy){.defaults = &tccl_nvlink_defaults,
                        .prefers_one_shot = options->path == TCCL_ROUTE_ONE_SHOT,
+                       .prefers_two_shot = options->path == TCCL_ROUTE_TWO_SHOT,
                        .keeps_ring = options->ring_given,
                        .stages = (unsigned)options->stages,
                        .chunk_bytes = (unsigned)options->chunk_bytes};
@@ -131,7 +133,7 @@ void tccl_side_complete(const tccl_side *side, const tccl_schedule *schedule, tc
   launch->site = tccl_side_site(side);
   launch->id = launches++;
   launch->signature.ctas = (uint16_t)schedule->ctas;
-  launch->signature.one_shot = schedule->one_shot;
+  launch->signature.shots = (uint16_t)schedule->shots;
   launch->staged_rounds = schedule->staged.rounds;
 }
 
@@ -143,7 +145,7 @@ const tccl_schedule *tccl_side_prepare(tccl_side *side, tccl_request *request, u
   launch->site.stages = (uint8_t)cached->stages;
   launch->site.chunk_bytes = cached->chunk_bytes;
   launch->signature.place = place;
-  if (!schedule->one_shot) tccl_locate(side, request->buffer_bytes, launch);
+  if (!schedule->shots) tccl_locate(side, request->buffer_bytes, launch);
   tccl_remember(side->group, (tccl_record){.device = side->device, .signature = launch->signature});
   return schedule;
 }

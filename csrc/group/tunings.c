@@ -15,9 +15,9 @@ typedef struct tccl_kept_tuning {
 static tccl_status check_configuration(const tccl_configuration *given) {
   TCCL_REQUIRE(given->ctas >= 1 && given->ctas <= TCCL_MAX_CTAS,
                "ctas is %d, but must be from 1 to %d", given->ctas, TCCL_MAX_CTAS);
-  if (given->route == TCCL_ROUTE_ONE_SHOT) return TCCL_OK;
+  if (tccl_uses_inboxes(given->route)) return TCCL_OK;
   TCCL_REQUIRE(given->route == TCCL_ROUTE_DIRECT || given->route == TCCL_ROUTE_TMA,
-               "route must be one_shot, direct or tma");
+               "route must be one_shot, two_shot, direct or tma");
   return tccl_check_ring(given->stages, given->chunk_bytes);
 }
 
@@ -48,7 +48,7 @@ enum { FIELD_BITS = 8, FIELD_MASK = (1 << FIELD_BITS) - 1 };
 /* Never 0, since a configuration has CTAs. */
 static uint64_t pack(const tccl_configuration *given) {
   uint64_t ring = (uint64_t)given->chunk_bytes << FIELD_BITS | (uint64_t)given->stages;
-  if (given->route == TCCL_ROUTE_ONE_SHOT) ring = 0;
+  if (tccl_uses_inboxes(given->route)) ring = 0;
   return (ring << FIELD_BITS | (uint64_t)given->ctas) << FIELD_BITS | given->route;
 }
 

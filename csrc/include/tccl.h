@@ -191,7 +191,7 @@ TCCL_API tccl_status tccl_group_suspend(tccl_group *group);
 TCCL_API tccl_status tccl_group_resume(tccl_group *group);
 
 /* Visits each counter, of the calls that have ended so far; it does not wait for the others.
- *   paths.{one_shot,direct,tma_reduce,staged,channel}.{calls,bytes}
+ *   paths.{one_shot,two_shot,direct,tma_reduce,staged,channel}.{calls,bytes}
  *   staged_because.{peer,option,first_use,mapping,unregistered,refused,limit}.{calls,bytes}
  *   unaligned_bytes  gated_calls
  *   memory.{workspace_bytes,suspended}
@@ -329,7 +329,8 @@ TCCL_API tccl_status tccl_local_call(tccl_local_group *local, const tccl_call *c
 
 /* X(NAME, name). DIRECT and TMA calls go STAGED while a rank's buffers are not shared. */
 #define TCCL_ROUTES(X) \
-  X(AUTO, auto) X(ONE_SHOT, one_shot) X(DIRECT, direct) X(STAGED, staged) X(TMA, tma)
+  X(AUTO, auto)        \
+  X(ONE_SHOT, one_shot) X(TWO_SHOT, two_shot) X(DIRECT, direct) X(STAGED, staged) X(TMA, tma)
 
 typedef enum tccl_route {
 #define TCCL_ENUMERATE_ROUTE(NAME, name) TCCL_ROUTE_##NAME,
@@ -337,9 +338,9 @@ typedef enum tccl_route {
 } tccl_route;
 
 typedef struct tccl_configuration {
-  tccl_route route;        /* in a tuning: ONE_SHOT, DIRECT or TMA */
-  int ctas;                /* a one-shot call takes only as many of them as it can fill */
-  int stages, chunk_bytes; /* as the options; ignored for one-shot */
+  tccl_route route;        /* in a tuning: ONE_SHOT, TWO_SHOT, DIRECT or TMA */
+  int ctas;                /* a call of shots takes only as many of them as it can fill */
+  int stages, chunk_bytes; /* as the options; ignored for shots */
 } tccl_configuration;
 
 typedef struct tccl_tuning_row {
@@ -396,8 +397,8 @@ typedef struct tccl_plan_query {
 
 typedef struct tccl_plan_region {
   int rank;
-  const char *buffer; /* "input", "output", "staging" or "inbox" */
-  uint64_t offset;    /* in staging and inboxes, a slot's index */
+  const char *buffer; /* "input", "output", "staging", "inbox" or "relay" */
+  uint64_t offset;    /* in the last three, a slot's index */
 } tccl_plan_region;
 
 #define TCCL_LOGICAL_TASK (-1) /* in place of a CTA's index: a task before it is lowered */

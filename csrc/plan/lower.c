@@ -83,10 +83,22 @@ void tccl_lower_one_shot(const tccl_shape *shape, const tccl_plan *plan, tccl_pr
   merge_own_tasks(shape, plan, program);
 }
 
+/* A shard's result comes back from the rank that its terms were sent to. */
+static void pack_delivery(const tccl_region *ends, tccl_bundles *sent) {
+  for (tccl_bundle *bundle = sent->bundles; bundle < sent->bundles + sent->count; bundle++) {
+    if (bundle->ranks != tccl_rank_bit((unsigned)ends[0].offset)) continue;
+    bundle->output_offset = (uint32_t)ends[1].offset;
+  }
+}
+
 void tccl_pack_one_shot(const tccl_program *program, tccl_waybill *waybill) {
   *waybill = (tccl_waybill){0};
   for (unsigned e = 0; e < program->entry_count; e++) {
     const tccl_entry *entry = &program->entries[e];
+    if (entry->phase == TCCL_DELIVER) {
+      pack_delivery(&program->regions[entry->first_region], &waybill->sent);
+      continue;
+    }
     bool sent = entry->phase == TCCL_PREPARE;
     tccl_bundle bundle = {.bytes = (uint32_t)entry->bytes};
     for (unsigned r = 0; r < entry->sources + entry->destinations; r++) {

@@ -4,6 +4,7 @@
 
 #include "plan/plan.h"
 
+/* These two serve a two-shot plan too. */
 void tccl_lower_one_shot(const tccl_shape *shape, const tccl_plan *plan, tccl_program *program);
 
 void tccl_pack_one_shot(const tccl_program *program, tccl_waybill *waybill);

@@ -2,6 +2,7 @@
 #ifndef TCCL_PLAN_PLAN_H
 #define TCCL_PLAN_PLAN_H
 
+#include "base/numbers.h"
 #include "plan/program.h"
 
 /* Whether TMA's own reduction is to compute a call. */
@@ -38,7 +39,7 @@ typedef struct tccl_task {
  * starts at the block that it announces for this rank. */
 typedef struct tccl_plan {
   size_t count;
-  tccl_task tasks[2 * TCCL_MAX_RANKS * (TCCL_MAX_RANKS + 1)];
+  tccl_task tasks[3 * TCCL_MAX_RANKS * TCCL_MAX_RANKS];
 } tccl_plan;
 
 /* Which rank computes a result when it can reach every buffer. */
@@ -59,6 +60,10 @@ void tccl_plan_one_shot(const tccl_plan *definition, tccl_plan *plan);
 /* Tasks read and write the ranks' own buffers. */
 void tccl_plan_direct(const tccl_shape *shape, const tccl_plan *definition, tccl_executor executor,
                       tccl_plan *plan);
+
+/* For an all_reduce. Terms reach a shard's owner through its inbox, and the result reaches the
+ * others through their relays. */
+void tccl_plan_two_shot(const tccl_plan *direct, tccl_plan *plan);
 
 /* A rank writes only its own memory, and reads only a peer's staging. */
 void tccl_plan_staged(const tccl_plan *direct, tccl_plan *plan);
@@ -81,6 +86,11 @@ static inline tccl_task tccl_copy_task(unsigned rank, tccl_phase phase, tccl_reg
 
 static inline void tccl_plan_add(tccl_plan *plan, tccl_task task) {
   plan->tasks[plan->count++] = task;
+}
+
+/* Of each shard but the last ones, which get what is left. */
+static inline uint64_t tccl_shard_bytes(uint64_t bytes, unsigned owners) {
+  return tccl_round_up(tccl_divide_up(bytes, owners), TCCL_CUT_BYTES);
 }
 
 /* Where block `rank` starts; for `rank` = ranks, the bytes of all blocks. */

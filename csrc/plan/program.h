@@ -8,18 +8,25 @@
 enum {
   TCCL_MAX_CTAS = 128,
   TCCL_MAX_ENTRIES = 2 * TCCL_MAX_RANKS,
-  TCCL_MAX_REGIONS = 5 * TCCL_MAX_RANKS,
+  TCCL_MAX_REGIONS = 6 * TCCL_MAX_RANKS,
   TCCL_BULK_ALIGNMENT = 16,        /* of TMA's addresses and sizes */
   TCCL_CUT_BYTES = 128,            /* work is cut at cache lines */
   TCCL_ONE_SHOT_BYTES = 256 << 10, /* the most that one rank can put in another's inbox */
+  TCCL_RELAY_BYTES = TCCL_ONE_SHOT_BYTES / 2, /* a two-shot call has half of that for each trip */
 };
 
-typedef enum tccl_buffer { TCCL_INPUT, TCCL_OUTPUT, TCCL_STAGING, TCCL_INBOX } tccl_buffer;
+typedef enum tccl_buffer {
+  TCCL_INPUT,
+  TCCL_OUTPUT,
+  TCCL_STAGING,
+  TCCL_INBOX,
+  TCCL_RELAY
+} tccl_buffer;
 
 #define TCCL_OFFSET_BITS 48
 #define TCCL_OFFSET_MASK ((1ULL << TCCL_OFFSET_BITS) - 1)
 
-/* In staging and inboxes the offset is a slot's index. */
+/* In staging, inboxes and relays the offset is a slot's index. */
 typedef struct tccl_region {
   uint64_t offset : TCCL_OFFSET_BITS;
   uint64_t rank : 8;
@@ -60,19 +67,21 @@ typedef struct tccl_program {
 /* An entry of a one-shot program, in a form that a thread decodes with one load. */
 typedef struct tccl_bundle {
   uint32_t bytes;
-  uint32_t input_offset; /* of what is sent, or of this rank's own term */
-  uint32_t output_offset;
-  uint32_t ranks; /* that it goes to, or comes from */
+  uint32_t input_offset;  /* of what is sent, or of this rank's own term */
+  uint32_t output_offset; /* of what is received, or of what a two-shot call gets back */
+  uint32_t ranks;         /* that it goes to, or comes from */
 } tccl_bundle;
 
 /* Bundles to send or to receive. Their words lie end to end, and threads take them in turn. */
 typedef struct tccl_bundles {
   uint32_t count;
+  uint32_t pitch; /* in two shots, bundles start this far apart instead */
   tccl_bundle bundles[TCCL_MAX_RANKS];
 } tccl_bundles;
 
 typedef struct tccl_waybill {
-  bool folds; /* what is received */
+  bool folds;           /* what is received */
+  uint32_t shard_bytes; /* of a two-shot call */
   tccl_bundles sent, received;
 } tccl_waybill;
 

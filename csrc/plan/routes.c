@@ -3,16 +3,38 @@
 #include "plan/plan.h"
 #include "plan/traits.h"
 
+/* Points the task's remote sources at its rank's inbox, and if `sends`, adds their way there. */
+static void pass_through_inbox(tccl_task *task, bool sends, tccl_plan *plan) {
+  for (unsigned s = 0; s < task->source_count; s++) {
+    tccl_region source = task->sources[s];
+    if (source.rank == task->rank) continue;
+    task->sources[s] = tccl_region_at(task->rank, TCCL_INBOX, source.rank);
+    if (!sends) continue;
+    tccl_plan_add(plan,
+                  tccl_copy_task(source.rank, TCCL_PREPARE, source, task->sources[s], task->bytes));
+  }
+}
+
 void tccl_plan_one_shot(const tccl_plan *definition, tccl_plan *plan) {
   plan->count = 0;
   for (size_t t = 0; t < definition->count; t++) {
     tccl_task task = definition->tasks[t];
-    for (unsigned s = 0; s < task.source_count; s++) {
-      tccl_region source = task.sources[s];
-      if (source.rank == task.rank) continue;
-      task.sources[s] = tccl_region_at(task.rank, TCCL_INBOX, source.rank);
-      tccl_plan_add(plan,
-                    tccl_copy_task(source.rank, TCCL_PREPARE, source, task.sources[s], task.bytes));
+    pass_through_inbox(&task, true, plan);
+    tccl_plan_add(plan, task);
+  }
+}
+
+void tccl_plan_two_shot(const tccl_plan *direct, tccl_plan *plan) {
+  plan->count = 0;
+  for (size_t t = 0; t < direct->count; t++) {
+    tccl_task task = direct->tasks[t];
+    tccl_region destination = task.destination;
+    /* A shard's tasks all have the same terms, and one of them is for its owner. */
+    pass_through_inbox(&task, destination.rank == task.rank, plan);
+    if (destination.rank != task.rank) {
+      task.destination = tccl_region_at(destination.rank, TCCL_RELAY, task.rank);
+      tccl_plan_add(plan, tccl_copy_task(destination.rank, TCCL_DELIVER, task.destination,
+                                         destination, task.bytes));
     }
     tccl_plan_add(plan, task);
   }
@@ -23,7 +45,7 @@ static void add_shards(const tccl_shape *shape, const tccl_task *whole, tccl_pla
    * has the same one link, and both help. */
   bool spare_root = tccl_has_root(shape->collective) && shape->ranks > 2;
   unsigned owners = shape->ranks - (spare_root ? 1U : 0U);
-  uint64_t shard_bytes = tccl_round_up(tccl_divide_up(whole->bytes, owners), TCCL_CUT_BYTES);
+  uint64_t shard_bytes = tccl_shard_bytes(whole->bytes, owners);
   if (shape->shard_bytes) shard_bytes = shape->shard_bytes;
   for (unsigned owner = 0; owner < owners; owner++) {
     uint64_t offset = tccl_min(owner * shard_bytes, whole->bytes);

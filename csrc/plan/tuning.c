@@ -11,12 +11,15 @@
  * One-shot saves a call the closing trip and the start of a pipeline, about 4 us. But with its
  * flags it sends each byte 2 x (ranks - 1) times, in small stores. At two thirds of the links' rate
  * 4 us carry 1 MB, so it pays up to 1 MB / (2 x (ranks - 1)), as far as an inbox holds that.
+ * Two-shot sends each byte fewer than 4 times, and so pays from there up to 1 MB / 4.
  *
  * TMA fills 18 links from 15 SMs (ParallelKittens) and 12 links from 8 (T-CCL), so a CTA moves at
  * least 23 GB/s. Its 64 KiB then take under 3 us, which is less than the call's meetings. */
 const tccl_defaults tccl_nvlink_defaults = {
     .one_shot_bytes = {256 * KIB, 128 * KIB, 64 * KIB, 32 * KIB},
     .one_shot_call_bytes = {512 * KIB, 256 * KIB, 256 * KIB, 256 * KIB},
+    .two_shot_above = {0, 128 * KIB, 64 * KIB, 32 * KIB},
+    .two_shot_bytes = {0, 256 * KIB, 256 * KIB, 256 * KIB},
     .single_cta_bytes = 64 * KIB,
     .cta_bytes = 64 * KIB,
     .most_ctas = 16,
@@ -26,6 +29,8 @@ const tccl_defaults tccl_nvlink_defaults = {
 const tccl_defaults tccl_shared_gpu_defaults = {
     .one_shot_bytes = {256 * KIB, 256 * KIB, 128 * KIB, 128 * KIB},
     .one_shot_call_bytes = {512 * KIB, 512 * KIB, 256 * KIB, 256 * KIB},
+    .two_shot_above = {0, 128 * KIB, 64 * KIB, 32 * KIB},
+    .two_shot_bytes = {0, 512 * KIB, 256 * KIB, 256 * KIB},
     .single_cta_bytes = 32 * KIB,
     .cta_bytes = 32 * KIB,
     .most_ctas = TCCL_MAX_CTAS,
@@ -51,7 +56,7 @@ typedef struct question {
   const tccl_shape *shape;
   const tccl_budget *allowed;
   const tccl_policy *policy;
-  bool can_one_shot;
+  bool can_one_shot, can_two_shot;
   uint64_t measured_bytes;
 } question;
 
@@ -76,12 +81,15 @@ static bool is_eligible(const question *asked, const tccl_tuning_row *row) {
   if (row->collective != asked->shape->collective || row->bytes != asked->measured_bytes) {
     return false;
   }
-  bool one_shot = row->configuration.route == TCCL_ROUTE_ONE_SHOT;
-  unsigned most_ctas = one_shot ? asked->allowed->one_shot_ctas : asked->allowed->max_ctas;
+  tccl_route route = row->configuration.route;
+  unsigned most_ctas =
+      tccl_uses_inboxes(route) ? asked->allowed->one_shot_ctas : asked->allowed->max_ctas;
   if ((unsigned)row->configuration.ctas > most_ctas) return false;
-  if (one_shot) return asked->can_one_shot;
+  if (route == TCCL_ROUTE_TWO_SHOT) return asked->can_two_shot;
+  if (asked->can_two_shot && asked->policy->prefers_two_shot) return false;
+  if (route == TCCL_ROUTE_ONE_SHOT) return asked->can_one_shot;
   if (asked->can_one_shot && asked->policy->prefers_one_shot) return false;
-  bool tma = row->configuration.route == TCCL_ROUTE_TMA;
+  bool tma = route == TCCL_ROUTE_TMA;
   return asked->shape->accumulation != (tma ? TCCL_NEVER_ACCUMULATE : TCCL_DO_ACCUMULATE);
 }
 
@@ -118,6 +126,10 @@ static void follow_defaults(const tccl_policy *policy, tccl_tuned *tuned) {
     if (tccl_shape_bytes(&tuned->shape) > defaults->one_shot_call_bytes[column])
       budget->one_shot_bytes = 0;
   }
+  if (!policy->prefers_two_shot) {
+    budget->two_shot &= tuned->shape.bytes > defaults->two_shot_above[column] &&
+                        tuned->shape.bytes <= defaults->two_shot_bytes[column];
+  }
   budget->ring_bytes = defaults->single_cta_bytes;
   budget->cta_bytes = defaults->cta_bytes;
   if (!tuned->shape.private_counts) limit_ctas(budget, defaults->most_ctas);
@@ -126,7 +138,8 @@ static void follow_defaults(const tccl_policy *policy, tccl_tuned *tuned) {
 static void follow_row(const tccl_policy *policy, tccl_configuration row, tccl_tuned *tuned) {
   tccl_budget *budget = &tuned->budget;
   budget->one_shot = row.route == TCCL_ROUTE_ONE_SHOT;
-  if (budget->one_shot) {
+  budget->two_shot = row.route == TCCL_ROUTE_TWO_SHOT;
+  if (tccl_uses_inboxes(row.route)) {
     budget->one_shot_ctas = (unsigned)row.ctas;
     return;
   }
@@ -144,8 +157,11 @@ tccl_tuned tccl_tune(const tccl_shape *shape, const tccl_budget *allowed,
   /* A rank that knows only its own counts would pick a row of its own. No row is for a paced call.
    */
   bool sized = !shape->private_counts && !shape->window_bytes && tccl_shape_bytes(shape);
-  question asked = {shape, allowed, policy,
+  question asked = {shape,
+                    allowed,
+                    policy,
                     allowed->one_shot && tccl_longest_block(shape) <= allowed->one_shot_bytes,
+                    allowed->two_shot && tccl_fits_two_shots(shape),
                     sized ? nearest_size(shape, policy) : 0};
   const tccl_tuning_row *row = asked.measured_bytes ? pick_row(&asked) : NULL;
   tccl_tuned tuned = {*shape, *allowed, policy->stages, policy->chunk_bytes};

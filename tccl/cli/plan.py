@@ -8,7 +8,7 @@ from tccl.bench.collectives import COLLECTIVES, PLANNED_BY_SIZE
 from tccl.cli import common
 from tccl.cli.parsing import MOST_CTAS, parse_choices, parse_numbers, parse_size
 
-_ROUTES = ("one_shot", "direct", "tma", "staged")
+_ROUTES = ("one_shot", "two_shot", "direct", "tma", "staged")
 
 
 def _checked_rank(rank: int, ranks: int, option: str) -> int:

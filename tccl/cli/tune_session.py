@@ -12,7 +12,7 @@ from tccl.tune import files, places
 from tccl.tune.rows import Row
 from tccl.tune.search import ROUTES, Hardware, Measured, Search, run_search
 
-_LINE = "{:<15} {:>10}  {:<18} {:<32} {}"
+_LINE = "{:<15} {:>10}  {:<14} {:<14} {:<28} {}"
 
 
 def _fastest(rows: list[Row], route: str) -> str:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from tccl.bench.results import size_text
 from tccl.plan.steps import Query, RankPlan, Region, Step, link_bytes, plan_all, plan_rank
+from tccl.tune.rows import RINGLESS_ROUTES
 
-_SLOTTED = ("staging", "inbox")
+_SLOTTED = ("staging", "inbox", "relay")
 
 
 def _regions(regions: list[Region], first: int) -> str:
@@ -38,8 +39,8 @@ def _rank_lines(rank: int, plan: RankPlan) -> Iterator[str]:
 
 def _link_lines(plans: list[RankPlan]) -> Iterator[str]:
     moved, ranks = link_bytes(plans), range(len(plans))
-    one_shot = plans[0].configuration.route == "one_shot"
-    yield "Bytes of data on each link" + "; flags double them" * one_shot
+    tagged = plans[0].configuration.route in RINGLESS_ROUTES
+    yield "Bytes of data on each link" + "; flags double them" * tagged
     table = [["from", *(f"to {end}" for end in ranks), "sent"]]
     for start in ranks:
         sent = [moved[start, end] for end in ranks]
@@ -58,7 +59,7 @@ def explain(query: Query, shown_ranks: list[int]) -> Iterator[str]:
         return
     default = plan_rank(replace(query, route="auto"), 0).configuration.route
     route, ctas, stages, chunk_bytes = plans[0].configuration
-    ring = f", {stages} stages of {size_text(chunk_bytes)}" * (route != "one_shot")
+    ring = f", {stages} stages of {size_text(chunk_bytes)}" * (route not in RINGLESS_ROUTES)
     name = route if query.route == "auto" else query.route
     yield f"# {name}{' (the default)' * (name == default)}: {ctas} CTA{'s' * (ctas > 1)}{ring}"
     for rank in shown_ranks:

@@ -10,6 +10,7 @@ from tccl.selftest.scene import Part
 # The options that force each path, as the counters name it. "mixed" leaves the choice to tccl.
 OPTIONS = {
     "one_shot": {"path": "one_shot", "reduction": "ordered"},
+    "two_shot": {"path": "two_shot", "reduction": "ordered"},
     "direct": {"path": "direct", "reduction": "ordered"},
     "tma_reduce": {"path": "direct", "reduction": "tma"},
     "staged": {"path": "staged", "reduction": "ordered"},
@@ -50,6 +51,7 @@ def _serves(path: str, collective: str, device: str) -> bool:
         return (path, collective) == ("channel", "send_recv")
     return {
         "one_shot": collective != "all_to_all_uneven",
+        "two_shot": collective == "all_reduce",
         "direct": device == "cuda",
         "tma_reduce": device == "cuda" and collective in ("all_reduce", "reduce_scatter"),
         "staged": True,
@@ -60,12 +62,13 @@ def _serves(path: str, collective: str, device: str) -> bool:
 def _parts(path: str, collective: str, ranks: int, device: str, turn: int) -> list[Part]:
     """Every type, and every rank as the root. `turn` varies which type meets which size."""
     tma = path == "tma_reduce"  # It needs aligned shards, and rounds at every step.
+    small = path in ("one_shot", "two_shot")
     dtypes, parts = _WIDE_DTYPES if tma else DTYPES, []
     for index in range(max(ranks, len(DTYPES))):
         dtype = dtypes[(index + turn) % len(dtypes)]
-        counts = _SMALL_COUNTS if path == "one_shot" else _BULK_COUNTS
+        counts = _SMALL_COUNTS if small else _BULK_COUNTS
         count = counts[index % len(counts)]
-        if index == 0 and path != "one_shot":
+        if index == 0 and not small:
             count = shape_of_size(collective, _LARGE_BYTES[device], ranks, dtype, True).count
         if tma:
             count += -count % (8 * ranks)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+RINGLESS_ROUTES = ("one_shot", "two_shot")
+
 
 class Configuration(NamedTuple):
     route: str

@@ -18,7 +18,7 @@ from tccl.bench.workload import Shape, shape_of_size
 from tccl.launch import Rank
 from tccl.plan.steps import Query, plan_rank
 from tccl.tune import places
-from tccl.tune.rows import Configuration, Row
+from tccl.tune.rows import RINGLESS_ROUTES, Configuration, Row
 
 # (stages, chunk_bytes), beside the options' default. The first is the paper's.
 _RINGS = ((16, 8 << 10), (12, 16 << 10), (3, 64 << 10))
@@ -28,7 +28,7 @@ _LEAST_CTA_BYTES = 4 << 10
 _BULK_ALIGNMENT = 16
 _OVERRIDING_OPTIONS = ("path", "reduction", "min_ctas", "stages", "chunk_bytes")
 # Each with its name among the counters.
-ROUTES = {"one_shot": "one_shot", "direct": "direct", "tma": "tma_reduce"}
+ROUTES = {"one_shot": "one_shot", "two_shot": "two_shot", "direct": "direct", "tma": "tma_reduce"}
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,13 @@ def _planned(shape: Shape, ranks: int, route: str, ctas: int) -> Configuration |
         chosen = plan_rank(query, 0).configuration
     except ValueError:
         return None
-    return Configuration(route, chosen.ctas) if route == "one_shot" else chosen
+    return Configuration(route, chosen.ctas) if route in RINGLESS_ROUTES else chosen
 
 
 def candidates(shape: Shape, ranks: int, ctas: Iterable[int], route: str) -> list[Configuration]:
     """On the default ring, by CTAs."""
     most = max(min(ctas), shape.bytes(ranks) // _LEAST_CTA_BYTES)
-    counts = [count for count in sorted(ctas) if count <= most or route == "one_shot"]
+    counts = [count for count in sorted(ctas) if count <= most or route in RINGLESS_ROUTES]
     planned = (_planned(shape, ranks, route, count) for count in counts)
     return [found for found in dict.fromkeys(planned) if found and found.route == route]
 
@@ -115,7 +115,7 @@ class _Tuner:
         ranks = self._seat.ranks
         for route in ROUTES if self._on_gpu else ("one_shot", "direct"):
             ladder = candidates(shape, ranks, self._search.ctas, route)
-            if ladder and self._on_gpu and route != "one_shot":
+            if ladder and self._on_gpu and route not in RINGLESS_ROUTES:
                 probe = min(ladder, key=lambda rung: abs(rung.ctas - _RING_CTAS))
                 rings = dict.fromkeys([probe, *(Configuration(*probe[:2], *r) for r in _RINGS)])
                 by_ring = self._compare(shape, rings)

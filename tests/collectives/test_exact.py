@@ -115,3 +115,4 @@ def test_sixteen_ranks(me):
     for path in ("one_shot", "staged", "direct")[: 2 + me.cuda]:
         cases = [Case(form, 3001, root=15) for form in FORMS]
         check_all(me, cases, path, max_ctas=8)  # 16 ranks on one GPU must fit its SMs.
+    check_all(me, [Case("all_reduce", 30_001)], "two_shot", max_ctas=8)

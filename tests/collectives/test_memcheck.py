@@ -14,5 +14,5 @@ MEMCHECK += ["--report-api-errors=no", "--target-processes=all"]
 def test_memcheck(device):
     job = torchrun(Path(__file__).parent / "jobs" / "every_kernel.py", 2)
     output = run_script([*MEMCHECK, *job], device, mps=False, timeout_s=200)
-    assert "rank 0 ran channel direct one_shot staged tma_reduce" in output
+    assert "rank 0 ran channel direct one_shot staged tma_reduce two_shot" in output
     assert "ERROR SUMMARY: 0 errors" in output

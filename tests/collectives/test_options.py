@@ -22,7 +22,7 @@ BAD_SETTINGS = [
     ("chunk_bytes", 1025, "256"),
     ("staging_bytes", 1000, "1048576"),
     ("reduction", "fast", "ordered.*tma"),
-    ("path", "ring", "auto.*one_shot.*direct.*staged"),
+    ("path", "ring", "auto.*one_shot.*two_shot.*direct.*staged"),
     ("gate", "sometimes", "auto.*always.*never"),
     ("fallback", "nccl", "auto.*error"),
     ("high_priority", 2, "0.*1"),

@@ -1,6 +1,7 @@
 """A wait ends: at the timeout, by abort or by Ctrl-C. Until then a rank may be late."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -12,22 +13,39 @@ import torch.distributed as dist
 from failure.helpers import Trial, bulk_paths, discard, each_mode, fails, is_poisoned, settle
 from harness import MIB, Case, check, on_ranks, within
 from harness.forms import every_variant
+from tccl import ops
 
 
 @each_mode
 @on_ranks(4)
 def test_ranks_that_never_call_are_named_with_their_last_calls(me, mode):
-    for path in ("one_shot", *bulk_paths(me)):
+    for path in ("one_shot", "two_shot", *bulk_paths(me)):
         group = me.group(path=path)
         trial = Trial(me, Case("all_reduce", 20_000), mode, group, path, timeout_s=1)
         me.warm_up(group)
         me.meet()
         if me.rank in (0, 2):
             words = ("timed out after 1 s", r"ranks? 1\b", r"\b3\b", "last call.*all_reduce of 77")
-            with within(2, least_s=0.7), fails(*words):
+            with within(2, least_s=0.7), fails(*words) as failure:
                 trial.finish()
+            assert not re.search(r"rank [02] \(", str(failure.value))
             assert is_poisoned(trial), trial.case
         discard(me, group)
+
+
+@pytest.mark.parametrize("path", ["one_shot", "two_shot"])
+@on_ranks(3)
+def test_a_fused_norm_blames_only_the_missing_rank(me, path):
+    """The row ends inside a group, so some threads wait for other threads alone."""
+    group, x = me.group(path=path), me.full(900, 1).float()
+    me.warm_up(group)
+    group.set_timeout(timedelta(seconds=0.5))
+    me.meet()
+    if me.rank != 1:
+        with within(1.4, least_s=0.3), fails(r"waiting for rank 1 \([^()]*(\(SUM\))?\)$"):
+            ops.all_reduce_add_rms_norm(x, x, x, 1e-6, group)
+            settle(me)
+    discard(me, group)
 
 
 @each_mode
@@ -79,10 +97,10 @@ def test_a_rank_that_never_joins_the_group(me):
 @each_mode
 @on_ranks(3)
 def test_a_rank_may_be_late_within_the_timeout(me, mode):
-    for late, path in enumerate(("one_shot", *bulk_paths(me))):
+    for late, path in enumerate(("one_shot", "two_shot", *bulk_paths(me))):
         trial = Trial(me, Case("all_reduce", 20_000), mode, me.group(path=path), path, timeout_s=2)
         me.meet()
-        time.sleep(1 if me.rank == late else 0)
+        time.sleep(1 if me.rank == late % me.size else 0)
         trial.finish()
         trial.verify()
 

@@ -9,7 +9,7 @@ from harness.values import make_terms
 from tccl import ops
 
 EPS = 1e-6
-WORD_BYTES, LANES, GROUP = 8, 1024, 32
+WORD_BYTES, GROUP, LANES = 8, 32, 32
 
 
 def in_order(terms, dimension):
@@ -22,12 +22,16 @@ def by_halves(terms):
     return terms
 
 
+def in_runs(rows, length):
+    """Zeros fill each row's last run."""
+    return torch.nn.functional.pad(rows, (0, -rows.size(1) % length)).unflatten(1, (-1, length))
+
+
 def sum_of_squares(rows):
     """In the order that docs/numerics.md gives."""
-    per_word = WORD_BYTES // rows.itemsize
-    padded = torch.nn.functional.pad(rows.float(), (0, -rows.size(1) % (LANES * per_word)))
-    by_lane = (padded * padded).unflatten(1, (-1, LANES, per_word)).transpose(1, 2).flatten(2)
-    return by_halves(by_halves(in_order(by_lane, 2).unflatten(1, (-1, GROUP))).squeeze(2))
+    words = in_order(in_runs(rows.float() * rows.float(), WORD_BYTES // rows.itemsize), 2)
+    groups = by_halves(in_runs(words, GROUP)).squeeze(2)
+    return by_halves(in_order(in_runs(groups, LANES), 1))
 
 
 def add_and_norm(sums, residual, weight):

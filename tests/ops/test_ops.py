@@ -17,11 +17,11 @@ from harness import (
     until_unstaged,
 )
 from harness.values import make_terms
-from ops.scene import EPS, Scene, assert_same
+from ops.scene import EPS, Scene, add_and_norm, assert_same
 from tccl import ops
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-SHAPES = ((1, 1), (3, 7), (5, 576), (2, 4098), (1, 8192), (2, 8196))
+SHAPES = ((1, 1), (3, 7), (5, 576), (2, 4098), (1, 8192), (2, 8196), (1, 20_484), (9000, 4))
 
 
 @each_path
@@ -36,6 +36,29 @@ def test_exact(me, path):
             with counting(me, group) as taken:
                 scene.check(group)
         assert set() < set(taken.calls) <= {path, "tma_reduce"}
+
+
+@on_ranks(2, 3, 8)
+def test_exact_in_two_shots(me):
+    """At three ranks and more, the last shape has too many rows for its norm to run inside."""
+    group, cases = me.group(path="two_shot"), list(itertools.product(SHAPES, DTYPES))
+    for seed, (shape, dtype) in enumerate([*cases, ((16_384 * min(me.size, 3), 4), torch.float16)]):
+        with counting(me, group) as taken:
+            Scene(me, *shape, dtype, seed).check(group)
+        assert taken.calls == {"two_shot": 2}
+
+
+@on_ranks(1)
+def test_every_half_rounds_as_through_float32(me):
+    """Sums and products that are subnormal or overflow are among them."""
+    for dtype in DTYPES[:2]:
+        halves = torch.arange(1 << 16, device=me.device).short().view(dtype)
+        x = halves[halves.isfinite()].view(-1, 128)
+        residual = x.roll(3, 0).roll(5, 1)
+        for weight in x[::31]:
+            results = ops.all_reduce_add_rms_norm(x, residual, weight, EPS)
+            expected = add_and_norm(x, residual, weight)
+            torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @on_ranks(1, 2)
@@ -57,10 +80,11 @@ def test_a_token_has_the_same_bits_in_any_batch(me):
         assert_same(part, [tensor[rows] for tensor in whole])
 
 
+@pytest.mark.parametrize("path", ["one_shot", "two_shot"])
 @on_ranks(2)
-def test_one_rank_alone_has_misaligned_rows(me):
+def test_one_rank_alone_has_misaligned_rows(me, path):
     """Its norm then follows the call, while the other's runs inside."""
-    scene, group = Scene(me, 3, 40), me.group(path="one_shot")
+    scene, group = Scene(me, 3, 40), me.group(path=path)
     for name in ("x", "residual", "weight") if me.rank else ():
         aligned = getattr(scene, name)
         shifted = aligned.new_empty(aligned.numel() + 1)[1:].view_as(aligned)
@@ -146,7 +170,7 @@ def test_compiled(me):
 
 
 @cuda_only
-@pytest.mark.parametrize("rows", [1, 16, 512])
+@pytest.mark.parametrize("rows", [1, 11, 16, 32, 512])
 @on_ranks(2, 4)
 def test_replayed(me, rows):
     me.warm_up()

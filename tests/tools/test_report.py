@@ -58,6 +58,13 @@ def test_link_traffic_follows_the_algorithm(path, ranks, factor):
     assert analysis.link_factor(replace(ONE, path=path, ranks=ranks)) == factor
 
 
+def test_only_tccls_two_shots_carry_flags():
+    results = (
+        replace(ONE, arm=arm, path="two_shot", ranks=4) for arm in ("tccl", "torch-symmetric")
+    )
+    assert [analysis.link_factor(result) for result in results] == [3, 1.5]
+
+
 def test_a_shared_gpu_is_held_against_its_memory():
     result = replace(ONE, bytes=250_000_000, time_us=1000.0, ranks_per_gpu=4)
     [table] = sections.traffic(Run("", "H100", 478, 4000, results=[result]))

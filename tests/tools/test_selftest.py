@@ -61,7 +61,7 @@ def test_it_passes_and_soaks():
     assert result.exit_code == 0, result.output
     passed = {tuple(line.split()[1:3]) for line in result.output.splitlines() if line[:2] == "ok"}
     assert {name for name, _ in passed} == {*COLLECTIVES, "all", "barrier", "soak"}
-    assert {path for _, path in passed} == {"one_shot", "staged", "channel", "mixed"}
+    assert {path for _, path in passed} == {"one_shot", "two_shot", "staged", "channel", "mixed"}
     assert "descriptors +0, threads +0" in result.output
     assert "PASSED" in result.output
 

@@ -94,7 +94,7 @@ def test_no_tuning_changes_a_result(me, tmp_path):
     names = ("all_reduce", "reduce", "broadcast", "scatter", "gather", "all_to_all")
     names += ("reduce_scatter", "all_gather")
     odd = {"ranks": 3, "bytes": 64 * KIB, "ctas": 5 if me.cuda else 1, "chunk_bytes": 1280}
-    for route in ("one_shot", "direct", "tma"):
+    for route in ("one_shot", "two_shot", "direct", "tma"):
         use(me, tmp_path, *(row(collective=name, route=route, **odd) for name in names))
         group = me.group()
         assert tuning_of(me, group)["file"]

@@ -33,6 +33,7 @@ CASES = [
         ("one_shot", "direct", "staged"),
         (2, 3, 8),
     ),
+    *itertools.product(["all_reduce"], ["two_shot"], (2, 3, 8)),
     *itertools.product(("all_reduce", "reduce_scatter"), ["tma"], (2, 3, 8)),
     *itertools.product(("broadcast", "reduce"), ("one_shot", "direct", "staged"), (3, 8)),
 ]
@@ -40,7 +41,7 @@ CASES = [
 
 @pytest.mark.parametrize(("collective", "route", "ranks"), CASES)
 def test_bytes_on_each_link(collective, route, ranks):
-    block = UNIT if route == "one_shot" else 999 * UNIT
+    block = UNIT if route.endswith("shot") else 999 * UNIT
     plans = plan_all(Query(collective, ranks, block, ROOT, route=route, ctas=5))
     assert {plan.configuration[:2] for plan in plans} == {(route, 5)}
     expected = {
@@ -84,6 +85,7 @@ def test_it_prints_tasks_programs_and_links():
     for line in (
         "# one_shot: not possible, since an inbox holds 262144 bytes from each rank, and this call "
         "has 1048576",
+        "# two_shot: not possible, since it serves only an all_reduce of up to 131072 bytes a rank",
         "combine fold 524288 B: input+524288 of 0,1 -> output+524288 of 0",
         "CTA 1 combine fold 262144 B: input+786432 of 0,1 -> output+786432 of 0,1",
         "any CTA deliver copy 524288 B: output+524288 of 1 -> output+524288 of 0",

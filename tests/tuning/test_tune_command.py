@@ -123,4 +123,4 @@ def test_tuning_a_gpu(folder):
     [path] = folder.iterdir()
     routes = {(size, route) for _, _, size, route in measured(path)}
     bulk = {(size, route) for size in (64 << 10, 4 << 20) for route in ("direct", "tma")}
-    assert routes == bulk | {(64 << 10, "one_shot")}
+    assert routes == bulk | {(64 << 10, "one_shot"), (64 << 10, "two_shot")}

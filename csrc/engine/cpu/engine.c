@@ -39,6 +39,9 @@ static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover
 
 TCCL_INLINE void tccl_prefetch(const char *address) { (void)address; }
 TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) { (void)launch; }
+
+enum { TCCL_CREW_THREADS = 1 };
+
 TCCL_INLINE unsigned tccl_carrier(void) { return 0; }
 TCCL_INLINE unsigned tccl_carriers(void) { return 1; }
 
@@ -71,9 +74,9 @@ static uint64_t fold_word(const tccl_launch *launch, const uint64_t *terms, cons
   return result;
 }
 
-static float tccl_sum_by_halves(const float *values) {
+static float tccl_sum_by_halves(const float *own_lanes) {
   float sums[TCCL_NORM_GROUP];
-  memcpy(sums, values, sizeof sums);
+  memcpy(sums, own_lanes, sizeof sums);
   for (unsigned half = TCCL_NORM_GROUP / 2; half; half /= 2) {
     for (unsigned i = 0; i < half; i++) sums[i] += sums[i + half];
   }
@@ -84,13 +87,14 @@ static float tccl_sum_by_halves(const float *values) {
 #include "engine/protocol/one_shot.h"
 
 /* A constant type in each case lets the compiler specialise the loops. */
-static void norm_rows(const tccl_norm_job *norm, tccl_dtype dtype, tccl_squares *squares) {
+static void norm_rows(const tccl_norm_job *norm, tccl_dtype dtype) {
+  float lanes[TCCL_NORM_GROUP];
   if (dtype == TCCL_BFLOAT16) {
-    tccl_norm_rows(norm, TCCL_BFLOAT16, squares, 0, 1);
+    tccl_norm_rows(norm, TCCL_BFLOAT16, lanes, 0, 1);
   } else if (dtype == TCCL_FLOAT16) {
-    tccl_norm_rows(norm, TCCL_FLOAT16, squares, 0, 1);
+    tccl_norm_rows(norm, TCCL_FLOAT16, lanes, 0, 1);
   } else {
-    tccl_norm_rows(norm, TCCL_FLOAT32, squares, 0, 1);
+    tccl_norm_rows(norm, TCCL_FLOAT32, lanes, 0, 1);
   }
 }
 
@@ -101,21 +105,20 @@ bool tccl_cpu_run(const tccl_launch *launch, const tccl_blocks *blocks, const tc
   (void)fegetenv(&callers);
   (void)fesetenv(FE_DFL_ENV);
   tccl_cta cta = {0};
-  tccl_squares squares; /* each row clears it */
   tccl_dtype dtype = launch->arithmetic.dtype;
   bool fused = tccl_fuses_norm(launch, &extras->norm);
-  if (launch->gated) tccl_run_gate(launch, schedule->one_shot ? NULL : blocks, &cta);
+  if (launch->gated) tccl_run_gate(launch, schedule->shots ? NULL : blocks, &cta);
   for (unsigned index = 0; index < schedule->ctas; index++) {
-    if (schedule->one_shot) {
+    if (schedule->shots) {
       tccl_run_one_shot(launch, &schedule->waybill, fused ? &extras->norm : NULL, dtype, &cta,
-                        &squares, index, launch->site.ranks, fold_word);
+                        index, schedule->shots, launch->site.ranks, fold_word);
     } else {
       tccl_run_bulk(launch, blocks, &schedule->direct, &schedule->staged,
                     schedule->accumulates ? &schedule->accumulating : NULL,
                     extras->pace.window_bytes ? &extras->pace : NULL, &cta, NULL, index);
     }
   }
-  if (extras->norm.width && !fused) norm_rows(&extras->norm, dtype, &squares);
+  if (extras->norm.width && !fused) norm_rows(&extras->norm, dtype);
   (void)fesetenv(&callers);
   return !tccl_load_relaxed(&launch->site.state->stopped);
 }

@@ -57,4 +57,12 @@ TCCL_INLINE uint16_t tccl_narrow_float16(float value) {
   return (uint16_t)(half | (tccl_bits_of_float(value) >> 16 & 0x8000));
 }
 
+TCCL_INLINE uint32_t tccl_narrow_bfloat16_pair(float low, float high) {
+  return (uint32_t)tccl_narrow_bfloat16(high) << 16 | tccl_narrow_bfloat16(low);
+}
+
+TCCL_INLINE uint32_t tccl_narrow_float16_pair(float low, float high) {
+  return (uint32_t)tccl_narrow_float16(high) << 16 | tccl_narrow_float16(low);
+}
+
 #endif

@@ -96,7 +96,7 @@ TCCL_COLD void tccl_copy_announcements(const tccl_site *site, const tccl_cta *ct
 TCCL_COLD void tccl_end_in_failure(const tccl_launch *launch, tccl_cta *cta, uint64_t verdict) {
   const tccl_site *site = &launch->site;
   tccl_spread_verdict(site, cta, verdict);
-  bool reachable = !launch->signature.one_shot &&
+  bool reachable = !launch->signature.shots &&
                    launch->locations[TCCL_INPUT].slot != TCCL_UNSHARED_SLOT &&
                    launch->locations[TCCL_OUTPUT].slot != TCCL_UNSHARED_SLOT;
   if (reachable) tccl_await_stopped_peers(site, cta);

@@ -74,7 +74,7 @@ TCCL_INLINE void tccl_look_up_grants(const tccl_launch *launch, tccl_cta *cta) {
   }
 }
 
-/* `blocks` is NULL for a one-shot call, whose announcement guards no data. */
+/* `blocks` is NULL for a call through the inboxes, whose announcement guards no data. */
 TCCL_INLINE void tccl_announce(const tccl_launch *launch, const tccl_blocks *blocks,
                                const tccl_cta *cta) {
   const tccl_site *site = &launch->site;

@@ -7,10 +7,20 @@
 /* One thread's wait. Start it as all zeros. */
 typedef struct tccl_wait {
   tccl_patience patience;
-  bool ended;
+  bool ended, secondhand;
   uint32_t gone;
   uint64_t began_ns, asked_host_ns;
 } tccl_wait;
+
+/* For a result that others work out from every rank's words. They know better whom to blame, so
+ * this wait outlasts theirs, and adds no culprit to their verdict. */
+TCCL_INLINE tccl_wait tccl_secondhand_wait(void) {
+  tccl_wait wait = TCCL_ZEROS;
+  wait.secondhand = true;
+  return wait;
+}
+
+#define TCCL_SECONDHAND_GRACE_NS 1000000000U
 
 /* The mailbox is across PCIe, and thousands of threads may be waiting. */
 #define TCCL_MAILBOX_PERIOD_NS 1000000U
@@ -40,7 +50,9 @@ TCCL_INLINE uint64_t tccl_look_around(const tccl_site *site, const tccl_control 
   if (wait->gone & awaited) return tccl_verdict(TCCL_GONE, site->rank, wait->gone & awaited);
 
   uint64_t waited_ns = tccl_waited_ns(wait);
-  if (waited_ns > site->timeout_ns) return tccl_verdict(TCCL_TIMEOUT, site->rank, awaited);
+  uint64_t grace_ns = wait->secondhand ? tccl_min(waited_ns, TCCL_SECONDHAND_GRACE_NS) : 0;
+  if (waited_ns - grace_ns > site->timeout_ns)
+    return tccl_verdict(TCCL_TIMEOUT, site->rank, awaited);
   if (waited_ns - wait->asked_host_ns < TCCL_MAILBOX_PERIOD_NS) return 0;
   wait->asked_host_ns = waited_ns;
   wait->gone = (uint32_t)tccl_consume(&site->mailbox->gone);
@@ -54,7 +66,7 @@ TCCL_COLD tccl_wait tccl_reconsider(const tccl_site *site, tccl_cta *cta, tccl_w
   if (!verdict) verdict = tccl_look_around(site, tccl_control_of(cta, site->rank), &wait, awaited);
   if (!verdict) return wait;
   tccl_stop(cta, verdict);
-  tccl_or(&cta->awaited, awaited);
+  if (!wait.secondhand) tccl_or(&cta->awaited, awaited);
   wait.ended = true;
   return wait;
 }

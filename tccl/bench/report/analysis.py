@@ -98,6 +98,8 @@ def link_factor(result: Result) -> float | None:
         return None
     if algorithm == "one_shot" or re.match(r"[A-Za-z]+_(AGx)?LL", algorithm):
         return (ranks - 1 if all_reduce else bus) * _FLAG_OVERHEAD["LL"]
+    if algorithm == "two_shot" and result.arm.startswith("tccl"):  # PyTorch's has no flags.
+        return bus * _FLAG_OVERHEAD["LL"]
     if re.fullmatch(
         r"direct|tma_reduce|staged|channel|two_shot|\w+_(RSx)?(Tma)?(LD|ST)\w*", algorithm
     ):

@@ -13,6 +13,7 @@ from tccl.bench.workload import Shape, Workload
 
 GROUPS = [
     {"path": "one_shot"},
+    {"path": "two_shot"},
     {"path": "direct", "gate": "always"},
     {"path": "direct", "reduction": "tma"},
     {"path": "staged", "staging_bytes": 1 << 20},

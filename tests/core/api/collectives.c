@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "engine/layout.h"
+#include "group/group.h"
 #include "plan/traits.h"
 #include "tests/core/support/oracle.h"
 #include "tests/core/support/trial.h"
@@ -75,6 +76,41 @@ static void every_reduction(member *self) {
 TEST(every_type_and_operator_on_every_path) {
   on_routes(PLAIN_ROUTES, 1, every_reduction);
   on_routes(PLAIN_ROUTES, 3, every_reduction);
+}
+
+static void in_two_shots(member *self) {
+  dice state = self->team->ranks;
+  for (unsigned turn = 0; turn < 16; turn++) {
+    trial test = random_trial(&state, TCCL_ALL_REDUCE, self->team->ranks, 12);
+    if (test.what.counts[0][0]) run_on_route(self, &test);
+  }
+  if (self->team->ranks == 3) every_reduction(self);
+}
+
+TEST(an_all_reduce_in_two_shots) {
+  static const route forced[] = {{"path=two_shot", "paths.two_shot.calls"},
+                                 {"path=two_shot gate=always", "paths.two_shot.calls"}};
+  const unsigned sizes[] = {2, 3, 7, TCCL_MAX_RANKS};
+  for (size_t s = 0; s < COUNT_OF(sizes); s++) {
+    const route *taken = &forced[s % 2];
+    run_team((team){sizes[s], taken->options, .context = (void *)taken, .body = in_two_shots});
+  }
+}
+
+/* The CPU runs its CTAs one after another, as a GPU with room for only one would. */
+static void in_turns(member *self) {
+  self->group->sides[TCCL_HOST_SIDE].budget.one_shot_ctas = 5;
+  const uint64_t counts[] = {1501, 4096, 20011};
+  for (size_t c = 0; c < COUNT_OF(counts); c++) {
+    trial test = {even_pattern(TCCL_ALL_REDUCE, self->team->ranks, counts[c]), TCCL_FLOAT32,
+                  .seed = c};
+    CHECK_OK(run_trial(self, &test));
+  }
+  CHECK_EQUAL(counter(self, "paths.two_shot.calls"), COUNT_OF(counts));
+}
+
+TEST(two_shots_need_no_two_ctas_of_a_rank_at_once) {
+  run_team((team){3, "path=two_shot", .body = in_turns});
 }
 
 static bool tma_computes(tccl_dtype dtype, tccl_op op) {

@@ -80,15 +80,10 @@ static void norm_many_shapes(member *self) {
   }
 }
 
-/* No option gives the CPU's one-shot calls several CTAs. */
-static void norm_on_three_ctas(member *self) {
-  self->group->sides[TCCL_HOST_SIDE].budget.one_shot_ctas = 3;
-  norm_many_shapes(self);
-}
-
 TEST(a_norm_follows_its_sum_on_every_path) {
   run_team((team){3, "path=one_shot", .body = norm_many_shapes});
-  run_team((team){1, "path=one_shot", .body = norm_on_three_ctas});
+  run_team((team){1, "path=one_shot", .body = norm_many_shapes});
+  run_team((team){3, "path=two_shot", .body = norm_many_shapes});
   run_team((team){2, "path=direct min_ctas=2", .body = norm_many_shapes});
   run_team((team){2, "path=staged", .body = norm_many_shapes});
 }
@@ -115,6 +110,7 @@ static void norm_beside_another_call(member *self) {
 
 TEST(a_failed_norm_leaves_nans_in_both_results) {
   run_team((team){2, "path=one_shot", .body = differ_in_rows});
+  run_team((team){2, "path=two_shot", .body = differ_in_rows});
   run_team((team){2, "path=staged", .body = differ_in_rows});
   run_team((team){1, "path=one_shot", .body = norm_beside_another_call});
 }

@@ -63,7 +63,7 @@ static void relate(const checker *check, use *a, use *b) {
   use *before = a->by->step < b->by->step ? a : b;
   use *after = before == a ? b : a;
   bool tagged = area_of(a->range.begin) == INBOX && !after->writes;
-  bool same_words = check->taken != ONE_SHOT || a->range.begin == b->range.begin;
+  bool same_words = !shots_of(check->taken) || a->range.begin == b->range.begin;
   CHECK_THAT(a->by->step != b->by->step && same_words && (tagged || a->by->lane == b->by->lane),
              "CTA %u of rank %u and CTA %u of rank %u conflict at %#" PRIx64, a->by->cta,
              a->by->rank, b->by->cta, b->by->rank, b->range.begin);

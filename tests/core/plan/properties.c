@@ -5,7 +5,7 @@
 #include "tests/core/support/harness.h"
 
 static const tccl_program *program_of(const tccl_schedule *schedule, route taken) {
-  if (taken == ONE_SHOT) return &schedule->inboxed;
+  if (shots_of(taken)) return &schedule->inboxed;
   if (taken == STAGED) return &schedule->staged;
   return taken == ACCUMULATING && schedule->accumulates ? &schedule->accumulating
                                                         : &schedule->direct;
@@ -13,7 +13,7 @@ static const tccl_program *program_of(const tccl_schedule *schedule, route taken
 
 static void check_limits(const planned_call *call, route taken, unsigned rank) {
   const tccl_schedule *schedule = &call->schedules[rank];
-  CHECK_EQUAL(schedule->one_shot, taken == ONE_SHOT);
+  CHECK_EQUAL(schedule->shots, shots_of(taken));
   CHECK_EQUAL(schedule->ctas, call->schedules[0].ctas);
   CHECK(schedule->ctas >= 1 && schedule->ctas <= call->budget.max_ctas);
   const tccl_program *program = program_of(schedule, taken);
@@ -55,15 +55,17 @@ static bool check_random_call(dice *state, tccl_collective collective, unsigned 
   uint64_t seed = *state;
   tccl_budget budget = random_budget(state, ranks);
   unsigned bits = choose_staging(state, ranks, &budget);
-  if (taken == ONE_SHOT) bits = 17;
+  if (shots_of(taken)) bits = 17;
   if (taken == DIRECT || taken == ACCUMULATING) bits = one_in(state, 2) ? 14 : 34;
   budget.one_shot = taken == ONE_SHOT;
+  budget.two_shot = taken == TWO_SHOT;
   pattern what = random_pattern(state, collective, ranks, bits);
   doing("dice %" PRIu64 ": %s", seed, describe_pattern(&what).chars);
   if (taken == ONE_SHOT ? what.uneven && collective == TCCL_ALL_TO_ALL
                         : collective == TCCL_BARRIER) {
     return false;
   }
+  if (taken == TWO_SHOT && (ranks == 1 || !what.counts[0][0])) return false;
   const planned_call *call = plan_call(&what, budget, taken == ACCUMULATING);
   for (unsigned rank = 0; rank < ranks; rank++) check_limits(call, taken, rank);
   trace run = trace_call(call, taken);
@@ -80,6 +82,7 @@ static void check_route(route taken) {
     for (unsigned turn = 0; turn < turns; turn++) {
       tccl_collective collective = turn % TCCL_COLLECTIVE_COUNT;
       if (taken == ACCUMULATING) collective = turn % 2 ? TCCL_ALL_REDUCE : TCCL_REDUCE_SCATTER;
+      if (taken == TWO_SHOT) collective = TCCL_ALL_REDUCE;
       checked += check_random_call(&state, collective, ranks, taken);
     }
   }
@@ -87,6 +90,7 @@ static void check_route(route taken) {
 }
 
 TEST(one_shot_programs_compute_their_collective) { check_route(ONE_SHOT); }
+TEST(two_shot_programs_compute_their_collective) { check_route(TWO_SHOT); }
 TEST(direct_programs_compute_their_collective) { check_route(DIRECT); }
 TEST(accumulating_programs_compute_their_collective) { check_route(ACCUMULATING); }
 TEST(staged_programs_compute_their_collective) { check_route(STAGED); }

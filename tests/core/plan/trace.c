@@ -112,23 +112,42 @@ static void trace_bulk(const planned_call *call, unsigned rank, route taken, tra
 
 static uint64_t one_shot_address(const planned_call *call, unsigned rank, tccl_region region,
                                  uint64_t bytes) {
-  if (region.buffer == TCCL_INBOX) {
-    CHECK(region.offset < call->what.ranks && bytes <= TCCL_ONE_SHOT_BYTES);
-    return address_in(INBOX, region.rank, (uint64_t)region.offset * TCCL_ONE_SHOT_BYTES);
+  if (region.buffer == TCCL_INBOX || region.buffer == TCCL_RELAY) {
+    CHECK(region.offset < call->what.ranks &&
+          bytes <= TCCL_ONE_SHOT_BYTES / call->schedules[rank].shots);
+    uint64_t half = region.buffer == TCCL_RELAY ? TCCL_RELAY_BYTES : 0;
+    return address_in(INBOX, region.rank, (uint64_t)region.offset * TCCL_ONE_SHOT_BYTES + half);
   }
   CHECK(region.rank == rank && region.buffer != TCCL_STAGING);
   return (uintptr_t)call->requests[rank].launch.buffers[region.buffer] + region.offset;
 }
 
+/* The engine delivers a shard by going through the bundle that it sent to the owner again. */
+static uint64_t place_of_delivery(const tccl_schedule *schedule, const tccl_entry *entry) {
+  const tccl_region *ends = &schedule->inboxed.regions[entry->first_region];
+  const tccl_bundles *sent = &schedule->waybill.sent;
+  uint64_t place = 0;
+  unsigned b = 0;
+  for (; b < sent->count && sent->bundles[b].ranks != tccl_rank_bit((unsigned)ends[0].offset);
+       b++) {
+    place += sent->bundles[b].bytes;
+  }
+  CHECK(b < sent->count && sent->bundles[b].bytes == entry->bytes);
+  CHECK_EQUAL(sent->bundles[b].output_offset, ends[1].offset);
+  return place;
+}
+
 /* Only a thread's own words are ordered, and a word's thread follows from its place in its phase.
  */
-static void trace_one_shot(const planned_call *call, unsigned rank, trace *run) {
-  const tccl_program *program = &call->schedules[rank].inboxed;
-  uint64_t places[2] = {0};
+static void trace_shots(const planned_call *call, unsigned rank, trace *run) {
+  const tccl_schedule *schedule = &call->schedules[rank];
+  const tccl_program *program = &schedule->inboxed;
+  uint64_t places[3] = {0};
   for (unsigned e = 0; e < program->entry_count; e++) {
     const tccl_entry *entry = &program->entries[e];
-    CHECK(entry->phase == TCCL_PREPARE ? entry->sources == 1
-                                       : entry->phase == TCCL_COMBINE && entry->destinations == 1);
+    CHECK(entry->phase == TCCL_COMBINE ? schedule->shots == 2 || entry->destinations == 1
+                                       : entry->sources == 1);
+    if (entry->phase == TCCL_DELIVER) places[entry->phase] = place_of_delivery(schedule, entry);
     movement *added = add_transfer(
         run, (movement){rank, 0, address_in(CALLER, rank, places[entry->phase]), entry->phase,
                         entry->operation, entry->sources, entry->destinations, entry->bytes});
@@ -143,8 +162,8 @@ static void trace_one_shot(const planned_call *call, unsigned rank, trace *run) 
 trace trace_call(const planned_call *call, route taken) {
   trace run = {0};
   for (unsigned rank = 0; rank < call->what.ranks; rank++) {
-    if (taken == ONE_SHOT) {
-      trace_one_shot(call, rank, &run);
+    if (shots_of(taken)) {
+      trace_shots(call, rank, &run);
     } else {
       trace_bulk(call, rank, taken, &run);
     }

@@ -6,7 +6,9 @@
 #include "group/request.h"
 #include "tests/core/support/pattern.h"
 
-typedef enum route { ONE_SHOT, DIRECT, ACCUMULATING, STAGED } route;
+typedef enum route { ONE_SHOT, DIRECT, ACCUMULATING, STAGED, TWO_SHOT } route;
+
+static inline unsigned shots_of(route taken) { return taken == TWO_SHOT ? 2 : taken == ONE_SHOT; }
 
 /* A call on all ranks. Its elements are int32 if it may accumulate, and bytes otherwise. */
 typedef struct planned_call {

@@ -14,6 +14,7 @@ static const tccl_tuning_row rows[] = {
     ROW(64 * KIB, ONE_SHOT, 2, 0, 9),
     ROW(64 * KIB, DIRECT, 3, 3, 8),
     ROW(256 * KIB, ONE_SHOT, 8, 0, 1),
+    ROW(256 * KIB, TWO_SHOT, 6, 0, 2),
     ROW(256 * KIB, DIRECT, 5, 4, 10),
     ROW(16 * MIB, DIRECT, 32, 5, 50),
     ROW(16 * MIB, DIRECT, 14, 6, 100),
@@ -50,7 +51,8 @@ static outcome decide(tccl_shape shape, const char *name, const char *value, siz
   policy.row_count = row_count;
   tccl_tuned tuned = tccl_tune(&shape, &allowed, &policy);
   tccl_schedule_shape(&tuned.shape, &tuned.budget, &scratch, &schedule);
-  if (schedule.one_shot) return (outcome){TCCL_ROUTE_ONE_SHOT, schedule.ctas, 0};
+  if (schedule.shots == 1) return (outcome){TCCL_ROUTE_ONE_SHOT, schedule.ctas, 0};
+  if (schedule.shots == 2) return (outcome){TCCL_ROUTE_TWO_SHOT, schedule.ctas, 0};
   return (outcome){schedule.accumulates ? TCCL_ROUTE_TMA : TCCL_ROUTE_DIRECT, schedule.ctas,
                    tuned.stages};
 }
@@ -100,7 +102,9 @@ TEST(tuning_takes_the_nearest_size_within_reach) {
 }
 
 TEST(tuning_cannot_overfill_an_inbox) {
-  CHECK(is(of_size(TCCL_ONE_SHOT_BYTES + 1), TCCL_ROUTE_DIRECT, 5, 4));
+  CHECK(is(of_size(256 * KIB + 1), TCCL_ROUTE_TWO_SHOT, 6, 0));
+  CHECK(is(of_size(512 * KIB), TCCL_ROUTE_TWO_SHOT, 6, 0));
+  CHECK(is(of_size(512 * KIB + 1), TCCL_ROUTE_DIRECT, 5, 4));
 }
 
 TEST(tuning_picks_tma_only_where_it_may) {
@@ -115,6 +119,9 @@ TEST(tuning_picks_tma_only_where_it_may) {
 }
 
 TEST(options_win_over_a_tuning) {
+  CHECK(is(with_option(256 * KIB, "path", "two_shot"), TCCL_ROUTE_TWO_SHOT, 6, 0));
+  CHECK(is(with_option(64 * KIB, "path", "two_shot"), TCCL_ROUTE_TWO_SHOT, 16, 0));
+  CHECK(is(with_option(512 * KIB, "path", "one_shot"), TCCL_ROUTE_DIRECT, 5, 4));
   CHECK(is(with_option(64 * KIB, "path", "direct"), TCCL_ROUTE_DIRECT, 3, 3));
   CHECK(is(with_option(16 * MIB, "min_ctas", "15"), TCCL_ROUTE_DIRECT, 15, 8));
   CHECK(is(with_option(16 * MIB, "stages", "2"), TCCL_ROUTE_DIRECT, 12, 2));
@@ -135,5 +142,14 @@ TEST(without_a_tuning_one_shot_sends_at_most_a_megabyte_over_nvlink) {
     uint64_t bytes = KIB;
     while (by_default(bytes + KIB, ranks).route == TCCL_ROUTE_ONE_SHOT) bytes += KIB;
     CHECK(bytes >= 32 * KIB && 2 * bytes * (ranks - 1U) <= MIB);
+  }
+}
+
+TEST(without_a_tuning_two_shots_lie_between_one_and_a_direct_call) {
+  CHECK_EQUAL(by_default(256 * KIB, 2).route, TCCL_ROUTE_ONE_SHOT);
+  for (uint8_t ranks = 3; ranks <= TCCL_MAX_RANKS; ranks++) {
+    CHECK_EQUAL(by_default(32 * KIB, ranks).route, TCCL_ROUTE_ONE_SHOT);
+    CHECK_EQUAL(by_default(256 * KIB, ranks).route, TCCL_ROUTE_TWO_SHOT);
+    CHECK_EQUAL(by_default(256 * KIB + 1, ranks).route, TCCL_ROUTE_DIRECT);
   }
 }

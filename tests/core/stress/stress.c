@@ -26,7 +26,8 @@ typedef struct scenario {
 static const char *const covered[] = {
     "paths.one_shot.calls",         "paths.direct.calls",          "paths.tma_reduce.calls",
     "paths.channel.calls",          "staged_because.option.calls", "staged_because.first_use.calls",
-    "staged_because.mapping.calls", "staged_because.peer.calls",   "gated_calls"};
+    "staged_because.mapping.calls", "staged_because.peer.calls",   "gated_calls",
+    "paths.two_shot.calls"};
 static _Atomic uint64_t coverage[COUNT_OF(covered)];
 static _Atomic unsigned direct_calls_on_segments;
 
@@ -100,18 +101,24 @@ static tccl_status run_somewhere(const member *self, const trial *test, dice *ow
   return TCCL_OK;
 }
 
+static trial next_trial(const member *self, dice *common) {
+  tccl_collective collective = roll_below(common, TCCL_COLLECTIVE_COUNT);
+  if (strstr(self->options, "two_shot") && one_in(common, 2)) collective = TCCL_ALL_REDUCE;
+  trial test = random_trial(common, collective, self->team->ranks, SIZE_BITS);
+  test.any_order = strstr(self->options, "tma") != NULL;
+  if (test.any_order && one_in(common, 2)) test.op = TCCL_SUM;
+  if (one_in(common, 2)) pace_randomly(common, &test, SIZE_BITS - 2);
+  /* A failed call's NaNs would race with a producer that writes the same buffer. */
+  if (test.pacing.ctas && reduces(collective)) test.what.in_place = 0;
+  return test;
+}
+
 static tccl_status make_calls(member *self, char **arena) {
   const scenario *run = self->team->context;
   dice common = run->seed;
   dice own = scramble(run->seed) + self->rank;
   for (unsigned call = 0; call < CALLS; call++) {
-    tccl_collective collective = roll_below(&common, TCCL_COLLECTIVE_COUNT);
-    trial test = random_trial(&common, collective, self->team->ranks, SIZE_BITS);
-    test.any_order = strstr(self->options, "tma") != NULL;
-    if (test.any_order && one_in(&common, 2)) test.op = TCCL_SUM;
-    if (one_in(&common, 2)) pace_randomly(&common, &test, SIZE_BITS - 2);
-    /* A failed call's NaNs would race with a producer that writes the same buffer. */
-    if (test.pacing.ctas && reduces(collective)) test.what.in_place = 0;
+    trial test = next_trial(self, &common);
     test.peeks = run->fault == NO_FAULT;
     if (self->rank == run->victim && call == run->call) {
       if (run->fault == LEAVING) return TCCL_OK;
@@ -161,7 +168,7 @@ static void play(member *self) {
 
 /* True if it ended in an error. */
 static bool run_scenario(uint64_t seed) {
-  static const char *const paths[] = {"auto", "one_shot", "direct", "direct", "staged"};
+  static const char *const paths[] = {"auto", "one_shot", "two_shot", "direct", "direct", "staged"};
   dice state = ~seed;
   unsigned ranks = 2 + roll_below(&state, 4);
   scenario run = {.seed = seed, .fault = seed % FAULT_COUNT};
