@@ -53,6 +53,32 @@ bool is_capturing() {
          is_capturing(c10::cuda::getCurrentCUDAStream());
 }
 
+Nodes capture_frontier(c10::Stream stream) {
+  cudaStream_t raw = c10::cuda::CUDAStream(stream).stream();
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaGraphNode_t *nodes = nullptr;
+  size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const auto error =
+      cudaStreamGetCaptureInfo(raw, &status, nullptr, nullptr, &nodes, nullptr, &count);
+#else
+  const auto error = cudaStreamGetCaptureInfo(raw, &status, nullptr, nullptr, &nodes, &count);
+#endif
+  if (error != cudaSuccess) (void)cudaGetLastError();  // as for edges that carry data
+  if (error != cudaSuccess || status != cudaStreamCaptureStatusActive) return {};
+  return {nodes, nodes + count};
+}
+
+void clear_capture_frontier(c10::Stream stream) {
+  cudaStream_t raw = c10::cuda::CUDAStream(stream).stream();
+  const unsigned replace = cudaStreamSetCaptureDependencies;
+#if CUDART_VERSION >= 13000
+  C10_CUDA_CHECK(cudaStreamUpdateCaptureDependencies(raw, nullptr, nullptr, 0, replace));
+#else
+  C10_CUDA_CHECK(cudaStreamUpdateCaptureDependencies(raw, nullptr, 0, replace));
+#endif
+}
+
 bool has_happened(const c10::Event &event) {
   const c10::cuda::CUDAGuard on_device(event.device_index());
   const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);

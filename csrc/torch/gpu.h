@@ -4,6 +4,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
+#include <vector>
+
 namespace tccl::gpu {
 
 // The cudaStream_t.
@@ -12,6 +14,11 @@ void *handle(c10::Stream stream);
 bool is_capturing(c10::Stream stream);
 // The same for this thread's current stream, without initialising CUDA.
 bool is_capturing();
+
+// The nodes that the next one captured on `stream` will follow. Empty if that is not known.
+using Nodes = std::vector<void *>;
+Nodes capture_frontier(c10::Stream stream);
+void clear_capture_frontier(c10::Stream stream);
 
 // Queries an event from outside any capture, without disturbing a capture that is under way.
 bool has_happened(const c10::Event &event);

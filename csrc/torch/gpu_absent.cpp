@@ -9,6 +9,10 @@ bool is_capturing(c10::Stream /*stream*/) { return false; }
 
 bool is_capturing() { return false; }
 
+Nodes capture_frontier(c10::Stream /*stream*/) { return {}; }
+
+void clear_capture_frontier(c10::Stream /*stream*/) {}
+
 bool has_happened(const c10::Event &event) { return event.query(); }
 
 c10::Stream borrow_stream(c10::Device /*device*/, bool /*high_priority*/) {

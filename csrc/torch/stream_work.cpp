@@ -89,6 +89,7 @@ StreamWork::StreamWork(std::shared_ptr<Group> group, c10::Stream side, Tensors i
       future_(make_future(side.device())) {
   const c10::Stream caller = current_stream(side.device());
   ending_.captured = gpu::is_capturing(caller);
+  if (ending_.captured) forked_from_ = gpu::capture_frontier(caller);
   ending_.event.record(caller);
   ending_.event.block(side);
   const c10::StreamGuard on_side(side);
@@ -114,11 +115,21 @@ StreamWork::~StreamWork() {
   dropped.any = true;
 }
 
+// The work already follows the nodes that it forked from. Were they kept, each of a run of calls
+// would get an edge from all before it, and the graph would replay at half the speed.
+void StreamWork::rejoin(c10::Stream caller) {
+  if (!forked_from_.empty() && gpu::is_capturing(caller) &&
+      forked_from_ == gpu::capture_frontier(caller)) {
+    gpu::clear_capture_frontier(caller);
+  }
+  ending_.event.block(caller);
+}
+
 void StreamWork::synchronize() {
   // An event cannot be waited for across the start or the end of a capture.
   const c10::Stream caller = current_stream(ending_.stream.device());
   const bool near_capture = ending_.captured || gpu::is_capturing(caller);
-  if (!near_capture || !ending_.has_come()) ending_.event.block(caller);
+  if (!near_capture || !ending_.has_come()) rejoin(caller);
   forget(*this);
   Tensors released;
   const std::scoped_lock lock(mutex_);

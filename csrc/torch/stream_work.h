@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "gpu.h"
 #include "group.h"
 #include "work.h"
 
@@ -68,8 +69,11 @@ class StreamWork final : public c10d::Work {
   };
 
  private:
+  void rejoin(c10::Stream caller);
+
   std::shared_ptr<Group> group_;
   Ending ending_;
+  gpu::Nodes forked_from_;  // in a capture
   Tensors inputs_;
   Tensors outputs_;
   FuturePtr future_;

@@ -1,5 +1,7 @@
 """Collectives in CUDA graphs."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from harness import (
 )
 from harness.forms import every_variant
 from harness.steps import occupy_stream
+from tccl.bench import timing
 
 pytestmark = cuda_only
 each_path = pytest.mark.parametrize("path", ["one_shot", "staged", "direct"])
@@ -66,6 +69,38 @@ def test_a_thousand_replays_on_changing_inputs(me, path):
             wrong += (gathered.view(4, count) != base * (base + 1) * (base + 2) * (base + 3)).sum()
     assert wrong.item() == 0
     assert taken.calls == {path: 2000}
+
+
+def edges_in(graph):
+    handle, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
+    driver = ctypes.CDLL("libcuda.so.1")
+    assert not driver.cuGraphGetEdges_v2(handle, None, None, None, ctypes.byref(count))
+    return count.value
+
+
+@on_ranks(2)
+def test_awaited_calls_make_a_chain_and_lose_no_work_between(me):
+    group, calls = opened(me, path="two_shot"), 20
+    total, aside = me.full(9000, 0), me.full(9000, 0)
+
+    def awaited(between=lambda: None):
+        work = dist.all_reduce(total, group=group, async_op=True)
+        between()
+        work.wait()
+
+    def slowly_aside():
+        torch.cuda._sleep(10_000_000)
+        aside.add_(1)
+
+    steps = [lambda: total.fill_(1), *[awaited] * (calls - 1), lambda: awaited(slowly_aside)]
+    slowly_aside()
+    me.sync()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert edges_in(timing.capture([awaited] * calls)) == calls
+        graph = timing.capture([*steps, lambda: total.add_(aside)])
+    for replay in range(3):
+        graph.replay()
+        assert total.unique().tolist() == [2**calls + 2 + replay]
 
 
 @on_ranks(4)
