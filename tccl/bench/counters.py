@@ -35,7 +35,7 @@ class Tally:
         return Counter({key[1]: n for key, n in gains.items() if key[::2] == (section, unit)})
 
     def direct_share(self) -> float:
-        """Of the bytes in calls too large for one shot."""
+        """Of the bytes in calls too large for the inboxes."""
         moved = self.gained(unit="bytes")
         direct = moved["direct"] + moved["tma_reduce"]
         return direct / max(direct + moved["staged"], 1)
