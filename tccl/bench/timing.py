@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -123,9 +124,12 @@ def time_us(run: Call, device: torch.device, repeats: int) -> float:
 
 
 def interleave(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Takes one sample of each in turn, so that drift in clocks or load falls on all alike."""
+    """Takes one sample of each in turn, so that drift in clocks or load falls on all alike.
+
+    Each round is shuffled, since a sampler inherits the clock that the one before it left.
+    """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
-    for _ in range(rounds):
-        for name, sample in samplers.items():
-            samples[name].append(sample())
+    for seed in range(rounds):  # All ranks must take the same order.
+        for name in random.Random(seed).sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
     return samples

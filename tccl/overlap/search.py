@@ -18,7 +18,7 @@ _OWN_FLOP_PER_SM_US = 0.93 * _CUBLAS_FLOP_PER_SM_US
 # A GEMM loads `b` anew for each window. That adds this share over the square of the window's bands.
 _RELOADING = 1.2
 # A GEMM draws so much power that the clock drops, and the collective's SMs slow down with it.
-_BESIDE_A_GEMM = 1.2
+_BESIDE_A_GEMM = 1.3
 # The counters' reset, a second stream, and Triton's launch.
 _OVERLAP_US = 60
 # Other counts end each window on a narrow stripe of tiles.

@@ -27,6 +27,16 @@ def test_a_collective_that_costs_almost_nothing_runs_in_turn():
 
 
 @pytest.mark.parametrize(
+    ("ranks", "budget", "rows", "depth", "overlaps"),
+    [(2, 4, 8192, 8192, True), (4, 4, 49152, 2048, True), (4, 16, 49152, 2048, False)],
+)
+def test_close_choices_agree_with_ranks_on_an_h100(ranks, budget, rows, depth, overlaps):
+    product = Product("all_reduce", ranks, rows // ranks, 8192, depth)
+    shared = machine("all_reduce", ranks, 132 // ranks, budget, shared_gpu=True)
+    assert bool(search.choose(product, shared)) == overlaps
+
+
+@pytest.mark.parametrize(
     ("collective", "window_us", "waves", "windows"),
     [
         ("all_reduce", 1, 8, 1),  # Only the last window shows.

@@ -1,3 +1,4 @@
+import itertools
 import os
 import time
 from functools import partial
@@ -10,6 +11,7 @@ from tccl.bench.collectives import COLLECTIVES, Seat
 from tccl.bench.contest import hold_contest
 from tccl.bench.results import Absence, Result
 from tccl.bench.sweep import Sweep, run_sweeps
+from tccl.bench.timing import interleave
 from tccl.bench.workload import Shape, Workload
 
 
@@ -117,3 +119,16 @@ def test_arms_that_share_a_gpu_fit_it_and_do_not_slow_each_other(
     setup = arms.Setup(torch.device("cuda"), None, budget, 1, "", shared_limit, tccl_arms)
     assert (setup.max_ctas("tccl"), setup.max_ctas("nccl")) == ctas
     assert setup.tccl_settings() == settings
+
+
+def test_no_arm_always_follows_the_same_one():
+    def turns():
+        taken = []
+        interleave({arm: partial(taken.append, arm) for arm in "abcdef"}, rounds=5)
+        return taken
+
+    taken = turns()
+    assert taken == turns(), "the ranks would differ"
+    assert all(sorted(taken[start : start + 6]) == list("abcdef") for start in range(0, 30, 6))
+    for arm in "abcdef":
+        assert len({before for before, after in itertools.pairwise(taken) if after == arm}) > 1
