@@ -81,6 +81,7 @@ def test_a_replay_while_suspended_fails_the_group(me):
     call = Call(me, Case("all_reduce", MIB))
     graph = capture(call.run)
     tccl.suspend()
+    me.meet()  # Or a replay could fail the group before a peer has suspended it.
     graph.replay()
     me.sync()
     with pytest.raises(dist.DistBackendError, match="suspended"):
