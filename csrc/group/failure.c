@@ -51,6 +51,8 @@ static void spread(tccl_group *group, uint64_t verdict, const char *cause) {
 static void fail_as_rank(tccl_group *group, const char *deed, const char *detail) {
   tccl_text cause = {""};
   tccl_append(&cause, "rank %u %s%s", group->rank, deed, detail);
+  /* An engine's unread report came first, and may be why this rank gives up. */
+  (void)tccl_failure_of(group);
   spread(group, tccl_verdict(TCCL_HOST_FAILURE, group->rank, 0), cause.chars);
 }
 

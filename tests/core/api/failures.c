@@ -95,6 +95,23 @@ TEST(an_abort_ends_every_queued_call_and_receive) {
   run_team((team){2, .body = abort_what_is_pending});
 }
 
+/* A kernel's report lies unread for a moment, in which its caller may see the NaNs and give up. */
+static void abort_after_a_kernel_has_failed(member *self) {
+  uint64_t *report = &self->group->sides[TCCL_HOST_SIDE].mailbox->verdict;
+  meet(self);
+  if (self->rank == 0) {
+    *(_Atomic uint64_t *)report = tccl_verdict(TCCL_GONE, 0, tccl_rank_bit(2));
+    tccl_group_abort(self->group);
+  }
+  meet(self);
+  CHECK_ERROR(tccl_host_call(self->group, &(tccl_call){TCCL_BARRIER}, NULL), TCCL_FAILED,
+              "rank 2 is gone");
+}
+
+TEST(an_abort_does_not_hide_an_earlier_failure) {
+  run_team((team){3, .body = abort_after_a_kernel_has_failed});
+}
+
 static bool set_if_told(void *context, const char *key, const void *value, size_t bytes) {
   (void)key, (void)value, (void)bytes;
   return *(bool *)context;
