@@ -98,7 +98,7 @@ def _tuning_in_use(hardware: str, file: str | None, refusal: str | None) -> str:
         return f'{file}, for "{hardware}"'
     if places.is_off():
         refusal = f"{places.VARIABLE} is off"
-    missing = f"there is no sound {places.path_for(hardware)}; `tccl tune` makes it"
+    missing = f"{places.path_for(hardware)} is missing or unusable; `tccl tune` makes it"
     return f"the built-in defaults, since {refusal or missing}"
 
 
