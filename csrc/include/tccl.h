@@ -162,13 +162,15 @@ TCCL_API tccl_status tccl_group_connect(tccl_group *group, int peer, int device,
 /* The CUDA device that this rank has opened or connected, or TCCL_HOST if none. */
 TCCL_API int tccl_group_device(const tccl_group *group);
 
-/* TCCL_FAILED if the group has failed; that counts as collecting the failure. Does not block. */
+/* TCCL_FAILED if the group has failed; that counts as collecting the failure. It blocks only if a
+ * peer's failure has just arrived, for at most 0.4 s, to get that peer's own message. */
 TCCL_API tccl_status tccl_group_check(tccl_group *group);
 
 /* The same for every group of this process. */
 TCCL_API tccl_status tccl_check(void);
 
-/* Fails the group on all ranks, and ends its waits. Makes no CUDA call, and does not block. */
+/* Fails the group on all ranks, and ends its waits. An earlier failure stays the cause. Makes no
+ * CUDA call, and blocks no more than tccl_group_check. */
 TCCL_API void tccl_group_abort(tccl_group *group);
 
 /* Whether this rank has work in flight, or may have because a graph has captured the group. */
