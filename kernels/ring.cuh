@@ -188,11 +188,12 @@ TCCL_INLINE void pass_through_ring(Ring &ring, const Span &span) {
   }
 }
 
-/* The first half of a publish. Every load has ended before the store that it feeds. */
+/* Comes before a publish, or before this CTA's own use of what it stored. Every load has ended
+ * before the store that it feeds. */
 TCCL_INLINE void drain_ring(Ring &ring) {
   if (warp_index() != STORING_WARP) return;
   ptx::bulk_wait_written();
-  ptx::fence_proxy_global(); /* TMA's writes before the flag that a thread writes next */
+  ptx::fence_proxy_global(); /* TMA's writes before a flag, and before later loads and sums */
   vacate_stored_stage(ring);
 }
 

@@ -148,11 +148,6 @@ typedef struct tccl_counters {
   uint64_t unaligned_bytes, gated_calls;
 } tccl_counters;
 
-typedef struct tccl_window {
-  uint64_t prepared; /* an epoch */
-  uint32_t arrivals, departures;
-} tccl_window;
-
 /* By direction (1 to send), peer and lane. */
 typedef struct tccl_cursors {
   uint64_t pieces[2][TCCL_MAX_RANKS][TCCL_CHANNEL_LANES];
@@ -170,7 +165,7 @@ typedef struct tccl_state {
   char *workspaces[TCCL_MAX_RANKS];
   tccl_counters counters;
   tccl_cursors cursors;
-  tccl_window windows[TCCL_MAX_WINDOWS];
+  uint32_t window_passes[TCCL_MAX_WINDOWS]; /* by the CTAs of a paced call */
 } tccl_state;
 
 /* The busy word's high half follows the epoch. Its low half is zero between calls; otherwise it

@@ -156,12 +156,10 @@ static void visit_programs(const explanation *shown, tccl_route route) {
                                           [TCCL_ROUTE_STAGED] = &schedule->staged,
                                           [TCCL_ROUTE_TMA] = &schedule->accumulating};
   const tccl_program *program = programs[route];
-  for (unsigned cta = 0; cta <= schedule->ctas; cta++) {
+  bool by_any = tccl_uses_inboxes(route);
+  for (unsigned cta = 0; cta < (by_any ? 1 : schedule->ctas); cta++) {
     for (unsigned e = 0; e < program->entry_count; e++) {
       const tccl_entry *entry = &program->entries[e];
-      bool by_any =
-          tccl_uses_inboxes(route) || (route == TCCL_ROUTE_TMA && entry->phase != TCCL_COMBINE);
-      if (by_any != (cta == schedule->ctas)) continue;
       visit_entry(shown, program, entry, by_any ? TCCL_ANY_CTA : (int)cta);
     }
   }

@@ -14,6 +14,8 @@ enum {
   CACHED_SCHEDULES = 128,
   /* A shorter window or piece is still in the cache when the peer reads it. */
   HOST_WINDOW_BYTES = 256 << 10,
+  /* Less costs a CTA more steps. With twice as much, 64 CTAs overflow an H100's L2. */
+  CUDA_CACHED_BYTES = 128 << 10,
   CUDA_CHANNELS_BYTES = 24 << 20,
   CUDA_PIECE_BYTES = 512 << 10,
 };
@@ -43,7 +45,8 @@ tccl_budget tccl_budget_of(const tccl_options *options, bool host) {
       .one_shot_ctas = host ? 1 : ctas,
       .one_shot_bytes = TCCL_ONE_SHOT_BYTES,
       .staging_bytes = (uint64_t)options->staging_bytes,
-      .window_limit = host ? HOST_WINDOW_BYTES : UINT64_MAX};
+      .window_limit = host ? HOST_WINDOW_BYTES : UINT64_MAX,
+      .cached_bytes = host ? HOST_WINDOW_BYTES : CUDA_CACHED_BYTES};
 }
 
 tccl_policy tccl_policy_of(const tccl_options *options) {

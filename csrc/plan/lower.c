@@ -5,9 +5,6 @@
 #include "base/numbers.h"
 #include "plan/traits.h"
 
-/* An accumulated window costs a drain of the pipeline, so it is not cut smaller than this. */
-enum { ACCUMULATED_WINDOW_BYTES = 128 << 10 };
-
 static bool is_needless(const tccl_shape *shape, const tccl_task *task) {
   bool own_copy = task->operation == TCCL_COPY && task->sources[0].rank == shape->rank &&
                   task->sources[0].buffer == TCCL_INPUT && task->destination.rank == shape->rank &&
@@ -67,18 +64,6 @@ static void merge_own_tasks(const tccl_shape *shape, const tccl_plan *plan, tccl
   }
 }
 
-static void lay_end_to_end(tccl_program *program, unsigned ctas, uint64_t window) {
-  uint64_t line = 0;
-  for (unsigned e = 0; e < program->entry_count; e++) {
-    tccl_entry *entry = &program->entries[e];
-    if (entry->phase != TCCL_COMBINE) continue;
-    entry->start = line;
-    line += tccl_round_up(entry->bytes, window);
-  }
-  program->window = window;
-  program->share = tccl_round_up(tccl_divide_up(line, ctas), window);
-}
-
 void tccl_lower_one_shot(const tccl_shape *shape, const tccl_plan *plan, tccl_program *program) {
   merge_own_tasks(shape, plan, program);
 }
@@ -118,7 +103,12 @@ void tccl_pack_one_shot(const tccl_program *program, tccl_waybill *waybill) {
 void tccl_lower_direct(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
                        tccl_program *program) {
   merge_own_tasks(shape, plan, program);
-  lay_end_to_end(program, ctas, TCCL_CUT_BYTES);
+  uint64_t line = 0;
+  for (unsigned e = 0; e < program->entry_count; e++) {
+    program->entries[e].start = line;
+    line += tccl_round_up(program->entries[e].bytes, TCCL_CUT_BYTES);
+  }
+  program->share = tccl_shard_bytes(line, ctas);
 }
 
 static uint64_t longest_task(const tccl_plan *plan) {
@@ -140,13 +130,11 @@ void tccl_lower_paced(const tccl_shape *shape, const tccl_plan *plan, unsigned c
 }
 
 void tccl_lower_accumulating(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                             tccl_program *program) {
+                             uint64_t cached_bytes, tccl_program *program) {
   merge_own_tasks(shape, plan, program);
-  /* A multiple of the CTAs, so that each gets as many; several each even out the deliveries. */
-  uint64_t bytes = program->entries[0].bytes;
-  uint64_t per_cta = bytes / ctas / ACCUMULATED_WINDOW_BYTES;
-  uint64_t windows = ctas * tccl_max(1, tccl_min(per_cta, TCCL_MAX_WINDOWS / TCCL_MAX_CTAS));
-  lay_end_to_end(program, ctas, tccl_round_up(tccl_divide_up(bytes, windows), TCCL_CUT_BYTES));
+  program->share = tccl_shard_bytes(program->entries[0].bytes, ctas);
+  /* With one peer, nothing is visited twice. */
+  program->window = shape->ranks == 2 ? program->share : tccl_min(program->share, cached_bytes);
 }
 
 void tccl_lower_staged(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,

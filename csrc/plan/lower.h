@@ -16,8 +16,9 @@ void tccl_lower_direct(const tccl_shape *shape, const tccl_plan *plan, unsigned 
 void tccl_lower_paced(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
                       tccl_program *program);
 
+/* Each CTA gets one share of every entry; with several peers, in windows of `cached_bytes`. */
 void tccl_lower_accumulating(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                             tccl_program *program);
+                             uint64_t cached_bytes, tccl_program *program);
 
 /* Each CTA gets two sets of `ranks` slots out of `staging_bytes`, none above `window_limit`. */
 void tccl_lower_staged(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,

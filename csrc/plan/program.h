@@ -52,11 +52,11 @@ typedef struct tccl_entry {
 
 /* Entries lie on a line, and in round r CTA c takes the bytes of the line from
  * (r * ctas + c) * share. A direct program lays its entries end to end and has one round, so peers
- * land on separate CTAs. A staged or paced one lays them side by side, each phase a round behind
- * the last. */
+ * land on separate CTAs. The others lay them side by side: an accumulating one in one round, and a
+ * staged or paced one with each phase a round behind the last. */
 typedef struct tccl_program {
   uint64_t share;
-  uint64_t window; /* accumulating programs: the unit that is prepared and delivered */
+  uint64_t window; /* a slot of staging, or what gets all its terms before the next does */
   uint32_t rounds;
   uint8_t first_phase; /* among all ranks */
   uint8_t entry_count;

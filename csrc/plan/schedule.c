@@ -89,6 +89,6 @@ void tccl_schedule_shape(const tccl_shape *shape, const tccl_budget *budget, tcc
                     &schedule->staged);
   if (shape->accumulation == TCCL_DO_ACCUMULATE && tccl_plan_accumulating(shape, direct, derived)) {
     schedule->accumulates = true;
-    tccl_lower_accumulating(shape, derived, ctas, &schedule->accumulating);
+    tccl_lower_accumulating(shape, derived, ctas, budget->cached_bytes, &schedule->accumulating);
   }
 }

@@ -13,7 +13,8 @@ typedef struct tccl_budget {
   unsigned one_shot_ctas;  /* two-shot calls have as many */
   uint64_t one_shot_bytes; /* from one rank to another */
   uint64_t staging_bytes, window_limit;
-  bool two_shot; /* where it fits, it comes before one-shot */
+  bool two_shot;         /* where it fits, it comes before one-shot */
+  uint64_t cached_bytes; /* that a CTA may write and expect to find in the cache; whole lines */
 } tccl_budget;
 
 enum {

@@ -55,6 +55,16 @@ def test_small_calls_go_one_shot_by_default_and_large_ones_do_not(me):
     assert taken.calls in ({"staged": 1}, {"direct": 1})
 
 
+def check_by_tma(me, case, group):
+    call = Call(me, case, group)
+    until_unstaged(me, group, call.run)
+    call.fill(seed=1)
+    with counting(me, group) as taken:
+        call.run()
+    call.verify()
+    assert taken.calls == {"tma_reduce": 1}, f"{case} took {taken}"
+
+
 @cuda_only
 @on_ranks(2, 3, 4, 8)
 def test_tma_reduction(me):
@@ -62,14 +72,18 @@ def test_tma_reduction(me):
     forms = {"all_reduce": 98_304 * me.size, "reduce_scatter_tensor": 98_304}
     for dtype, op in TMA_REDUCTIONS:
         for form, count in forms.items():
-            case = Case(form, count, dtype, op, values="whole")
-            call = Call(me, case, group)
-            until_unstaged(me, group, call.run)
-            call.fill(seed=1)
-            with counting(me, group) as taken:
-                call.run()
-            call.verify()
-            assert taken.calls == {"tma_reduce": 1}, f"{case} took {taken}"
+            check_by_tma(me, Case(form, count, dtype, op, values="whole"), group)
+
+
+@cuda_only
+@on_ranks(2, 3, 8)
+def test_tma_reduction_of_ragged_windows_and_of_fewer_lines_than_ctas(me):
+    group = me.group(path="direct", reduction="tma", min_ctas=3, max_ctas=3)
+    for count in (1_000_004, 60):
+        check_by_tma(me, Case("all_reduce", count * me.size, torch.int32), group)
+        for in_place in (False, True):
+            case = Case("reduce_scatter_tensor", count, torch.int32, in_place=in_place)
+            check_by_tma(me, case, group)
 
 
 @on_ranks(3)

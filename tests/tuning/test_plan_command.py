@@ -88,7 +88,7 @@ def test_it_prints_tasks_programs_and_links():
         "# two_shot: not possible, since it serves only an all_reduce of up to 131072 bytes a rank",
         "combine fold 524288 B: input+524288 of 0,1 -> output+524288 of 0",
         "CTA 1 combine fold 262144 B: input+786432 of 0,1 -> output+786432 of 0,1",
-        "any CTA deliver copy 524288 B: output+524288 of 1 -> output+524288 of 0",
+        "CTA 1 deliver copy 262144 B: output+786432 of 1 -> output+786432 of 0",
         "CTA 0 deliver copy 262144 B: staging slot 0 of 0 -> output+0 of 1",
         "0 - 1048576 1048576",
     ):

@@ -2,62 +2,9 @@
 #ifndef TCCL_ENGINE_PROTOCOL_BULK_H
 #define TCCL_ENGINE_PROTOCOL_BULK_H
 
+#include "engine/protocol/accumulation.h"
 #include "engine/protocol/meeting.h"
 #include "engine/protocol/paced.h"
-
-/* The first CTA to reach a window puts this rank's own term there, and the last to leave it
- * delivers it. So a CTA only ever waits for one that is running. */
-TCCL_INLINE bool tccl_accumulate_window(const tccl_launch *launch, tccl_cta *cta, tccl_mover *mover,
-                                        tccl_transfer transfer) {
-  const tccl_program *program = transfer.program;
-  const tccl_entry *term = transfer.entry;
-  const tccl_entry *first = &program->entries[0];
-  const tccl_entry *last = &program->entries[program->entry_count - 1];
-  tccl_window *window = &launch->site.state->windows[transfer.position / program->window];
-  uint32_t terms = launch->site.ranks - 1U;
-
-  if (first->phase == TCCL_PREPARE) {
-    if (tccl_counts_as(&window->arrivals, 1, terms)) {
-      transfer.entry = first;
-      tccl_move(launch, cta, mover, &transfer, TCCL_COPY);
-      tccl_drain(mover);
-      tccl_sync();
-      if (tccl_thread() == 0) tccl_publish(&window->prepared, cta->epoch);
-    }
-    if (tccl_thread() == 0) tccl_await_own_flag(&launch->site, cta, &window->prepared, cta->epoch);
-    if (tccl_sync_stopped(cta)) return false;
-  }
-  transfer.entry = term;
-  tccl_move(launch, cta, mover, &transfer, TCCL_ACCUMULATE);
-  if (last->phase == TCCL_DELIVER) {
-    tccl_drain(mover);
-    tccl_sync();
-    transfer.entry = last;
-    if (tccl_counts_as(&window->departures, terms, terms))
-      tccl_move(launch, cta, mover, &transfer, TCCL_COPY);
-  }
-  return true;
-}
-
-TCCL_INLINE void tccl_run_accumulating(const tccl_launch *launch, tccl_cta *cta, tccl_mover *mover,
-                                       const tccl_program *program) {
-  uint32_t terms = launch->site.ranks - 1U;
-  for (unsigned e = 0; e < program->entry_count; e++) {
-    if (program->entries[e].phase != TCCL_COMBINE) continue;
-    tccl_transfer share = tccl_share_of(launch, cta, program, &program->entries[e], 0);
-    uint32_t windows = (uint32_t)tccl_divide_up(share.bytes, program->window);
-    /* CTAs that would walk the same windows in step start apart, or the slowest would get every
-     * delivery. NOLINTNEXTLINE(clang-analyzer-core.DivideZero): one rank never accumulates. */
-    uint32_t skew = launch->signature.ctas % terms ? 0 : windows * e / terms;
-    for (uint32_t w = 0; w < windows; w++) {
-      uint64_t offset = (w + skew) % windows * program->window;
-      tccl_transfer transfer = share;
-      transfer.position += offset;
-      transfer.bytes = tccl_min(program->window, share.bytes - offset);
-      if (!tccl_accumulate_window(launch, cta, mover, transfer)) return;
-    }
-  }
-}
 
 /* See tccl_await_stopped_peers for the other half of this. Its fence runs while the ranks agree. */
 TCCL_INLINE void tccl_declare_entry(const tccl_site *site, tccl_cta *cta) {

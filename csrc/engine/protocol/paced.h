@@ -21,8 +21,10 @@ TCCL_INLINE void tccl_signal_output(const tccl_launch *launch, const tccl_pace *
                                     uint32_t *next, uint64_t position) {
   uint32_t ctas = launch->signature.ctas;
   for (; *next < pace->windows && (*next + 1) * pace->window_bytes <= position; ++*next) {
-    bool last = tccl_counts_as(&launch->site.state->windows[*next].departures, ctas, ctas);
-    if (last && tccl_thread() == 0) tccl_publish(&pace->counters[*next], pace->full);
+    uint32_t *passes = &launch->site.state->window_passes[*next];
+    if (tccl_thread() != 0 || tccl_count_published(passes, 1) + 1 < ctas) continue;
+    tccl_count(passes, 0 - ctas);
+    tccl_publish(&pace->counters[*next], pace->full);
   }
 }
 

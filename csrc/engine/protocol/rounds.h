@@ -55,14 +55,4 @@ TCCL_INLINE void tccl_run_rounds(const tccl_launch *launch, tccl_cta *cta, tccl_
   }
 }
 
-/* For all threads: whether this CTA is number `wanted` of the `total` that count here. */
-TCCL_INLINE bool tccl_counts_as(uint32_t *counter, uint32_t wanted, uint32_t total) {
-  uint32_t number = 0;
-  if (tccl_thread() == 0) {
-    number = tccl_count_published(counter, 1) + 1;
-    if (number == total) tccl_count(counter, 0 - total);
-  }
-  return tccl_sync_any(number == wanted);
-}
-
 #endif

@@ -4,7 +4,7 @@
 #include "tests/core/plan/trace.h"
 #include "tests/core/support/harness.h"
 
-enum { LARGE = 1 << 22, RING_BYTES = 6 << 15 };
+enum { LARGE = 1 << 22, RING_BYTES = 6 << 15, CACHED_BYTES = 1 << 16 };
 
 static const planned_call *plan_even(tccl_collective collective, unsigned ranks, uint64_t count,
                                      unsigned ctas, bool accumulates) {
@@ -15,7 +15,8 @@ static const planned_call *plan_even(tccl_collective collective, unsigned ranks,
                         .ring_bytes = RING_BYTES,
                         .cta_bytes = 1 << 15,
                         .staging_bytes = 24 << 20,
-                        .window_limit = UINT64_MAX};
+                        .window_limit = UINT64_MAX,
+                        .cached_bytes = CACHED_BYTES};
   return plan_call(&what, budget, accumulates);
 }
 
@@ -36,12 +37,11 @@ TEST(one_load_fans_out_to_every_rank) {
   }
 }
 
-static void check_one_peer_per_cta(const planned_call *call, route taken) {
+static void check_one_peer_per_cta(const planned_call *call) {
   uint32_t peers[TCCL_MAX_RANKS][TCCL_MAX_CTAS] = {{0}};
-  trace run = trace_call(call, taken);
+  trace run = trace_call(call, DIRECT);
   for (size_t t = 0; t < run.count; t++) {
     const movement *one = &run.transfers[t];
-    if (taken == ACCUMULATING && one->operation != TCCL_ACCUMULATE) continue;
     peers[one->rank][one->cta] |= tccl_rank_bit(owner_of(one->addresses[0]));
   }
   free(run.transfers);
@@ -54,11 +54,32 @@ static void check_one_peer_per_cta(const planned_call *call, route taken) {
 
 TEST(peers_land_on_separate_ctas) {
   for (unsigned ranks = 2; ranks <= TCCL_MAX_RANKS; ranks++) {
-    check_one_peer_per_cta(plan_even(TCCL_ALL_TO_ALL, ranks, LARGE, 2 * ranks, false), DIRECT);
-    uint64_t count = (ranks - 1ULL) * LARGE;
-    check_one_peer_per_cta(plan_even(TCCL_REDUCE_SCATTER, ranks, count, ranks - 1, true),
-                           ACCUMULATING);
+    check_one_peer_per_cta(plan_even(TCCL_ALL_TO_ALL, ranks, LARGE, 2 * ranks, false));
   }
+}
+
+/* With a CTA for each peer. */
+static void check_accumulations(unsigned ranks) {
+  unsigned terms = ranks - 1;
+  uint64_t count = (uint64_t)terms * CACHED_BYTES;
+  trace run = trace_call(plan_even(TCCL_REDUCE_SCATTER, ranks, count, terms, true), ACCUMULATING);
+  uint32_t first_peers[TCCL_MAX_RANKS] = {0};
+  unsigned counts[TCCL_MAX_RANKS][TCCL_MAX_RANKS] = {{0}};
+  for (const movement *one = run.transfers; one != run.transfers + run.count; one++) {
+    if (one->operation != TCCL_ACCUMULATE) continue;
+    unsigned earlier = counts[one->rank][one->cta]++;
+    CHECK_EQUAL(one->bytes, terms == 1 ? count * sizeof(int32_t) : CACHED_BYTES);
+    if (!earlier) first_peers[one->rank] |= tccl_rank_bit(owner_of(one->addresses[0]));
+    if (earlier % terms) CHECK_EQUAL(one->addresses[1], one[-1].addresses[1]);
+  }
+  free(run.transfers);
+  for (unsigned rank = 0; rank < ranks; rank++) {
+    CHECK_EQUAL(first_peers[rank], tccl_all_ranks(ranks) & ~tccl_rank_bit(rank));
+  }
+}
+
+TEST(a_window_gets_all_its_terms_at_once_and_ctas_start_at_different_peers) {
+  for (unsigned ranks = 2; ranks <= TCCL_MAX_RANKS; ranks++) check_accumulations(ranks);
 }
 
 TEST(what_fits_in_shared_memory_gets_one_cta) {

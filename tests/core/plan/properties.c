@@ -57,6 +57,7 @@ static bool check_random_call(dice *state, tccl_collective collective, unsigned 
   unsigned bits = choose_staging(state, ranks, &budget);
   if (shots_of(taken)) bits = 17;
   if (taken == DIRECT || taken == ACCUMULATING) bits = one_in(state, 2) ? 14 : 34;
+  budget.cached_bytes = (uint64_t)TCCL_CUT_BYTES << (bits - 12 + roll_below(state, 6));
   budget.one_shot = taken == ONE_SHOT;
   budget.two_shot = taken == TWO_SHOT;
   pattern what = random_pattern(state, collective, ranks, bits);

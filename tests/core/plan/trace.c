@@ -34,6 +34,7 @@ typedef struct tccl_mover {
   trace *run;
   route taken;
   uint64_t step;
+  bool was_accumulating;
 } tccl_mover;
 
 static movement *add_transfer(trace *run, movement added) {
@@ -47,22 +48,17 @@ static movement *add_transfer(trace *run, movement added) {
   return &run->transfers[run->count++];
 }
 
-/* A staged round ends with a drain. */
 static void tccl_drain(tccl_mover *mover) { mover->step++; }
 
-static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
-                      const tccl_transfer *moved, tccl_operation operation) {
+static void record(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
+                   const tccl_transfer *moved, tccl_operation operation) {
   const tccl_entry *entry = moved->entry;
   unsigned rank = launch->site.rank;
+  /* Only a staged call's CTAs meet those of the same index on other ranks. */
+  uint64_t lane = cta->index + (mover->taken == STAGED ? 0 : rank * (uint64_t)TCCL_MAX_CTAS);
   movement *added =
-      add_transfer(mover->run, (movement){rank, cta->index, cta->index, mover->step, operation,
+      add_transfer(mover->run, (movement){rank, cta->index, lane, mover->step, operation,
                                           entry->sources, entry->destinations, moved->bytes});
-  if (mover->taken == ACCUMULATING) {
-    uint64_t window = moved->position / moved->program->window;
-    CHECK(window < TCCL_MAX_WINDOWS);
-    added->lane = (rank + 1ULL) * TCCL_MAX_WINDOWS + window;
-    added->step = ++mover->step;
-  }
   for (unsigned i = 0; i < entry->sources + entry->destinations; i++) {
     tccl_region region = moved->program->regions[entry->first_region + i];
     uint64_t address = (uintptr_t)tccl_address(cta, moved, i);
@@ -70,6 +66,21 @@ static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover
         region.buffer == TCCL_STAGING
             ? address_in(STAGING, region.rank, address - (uintptr_t)cta->workspaces[region.rank])
             : address;
+  }
+}
+
+/* Accumulations commute, so those in a row count as ordered. The copies around them are cut into
+ * the same windows, since the checker follows whole ranges. */
+static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
+                      const tccl_transfer *moved, tccl_operation operation) {
+  mover->step += mover->was_accumulating && operation == TCCL_ACCUMULATE;
+  mover->was_accumulating = operation == TCCL_ACCUMULATE;
+  uint64_t most = mover->taken == ACCUMULATING ? moved->program->window : moved->bytes;
+  tccl_transfer piece = *moved;
+  for (uint64_t done = 0; done < moved->bytes; done += most) {
+    piece.position = moved->position + done;
+    piece.bytes = tccl_min(most, moved->bytes - done);
+    record(launch, cta, mover, &piece, operation);
   }
 }
 
@@ -98,13 +109,12 @@ static void trace_bulk(const planned_call *call, unsigned rank, route taken, tra
     rounds = (uint32_t)tccl_max(rounds, call->schedules[r].staged.rounds);
   }
   if (taken == ACCUMULATING && !schedule->accumulates) taken = DIRECT;
-  tccl_mover mover = {run, taken};
   for (cta.index = 0; cta.index < schedule->ctas; cta.index++) {
+    tccl_mover mover = {run, taken};
     if (taken == ACCUMULATING) {
       tccl_run_accumulating(&launch, &cta, &mover, &schedule->accumulating);
       continue;
     }
-    mover.step = 0;
     tccl_run_rounds(&launch, &cta, &mover, taken == STAGED ? &schedule->staged : &schedule->direct,
                     taken == STAGED ? rounds : 1);
   }
