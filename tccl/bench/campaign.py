@@ -16,7 +16,7 @@ from tccl.bench.tuning_log import logging_variables
 from tccl.bench.workload import Shape, shape_of_size
 from tccl.launch import ranks_per_gpu
 
-_USABLE_MEMORY = 0.8
+_USABLE_MEMORY = {"cuda": 0.8, "cpu": 0.4}
 _CONTEXT_BYTES = 1 << 30  # what a rank takes of a GPU besides its heaps
 
 
@@ -62,22 +62,21 @@ def plan_launches(campaign: Campaign, machine: Machine) -> Iterator[Launch | Abs
             by_heap.setdefault(heap_bytes(shape, ranks, campaign.device), []).append(shape)
         for heap, shapes in sorted(by_heap.items()):
             needed = _needed_bytes(campaign, ranks, heap)
-            free = _free_bytes(machine, ranks, campaign.device)
-            if needed <= _USABLE_MEMORY * free:
+            usable = _usable_bytes(machine, ranks, campaign.device)
+            if needed <= usable:
                 yield from _launches(campaign, ranks, tuple(shapes))
                 continue
             size = size_text(min(shape.bytes(ranks) for shape in shapes))
-            reason = f"it needs {size_text(needed)} of memory, and {size_text(free)} is free"
+            reason = f"it needs {size_text(needed)} of memory, and {size_text(usable)} can be used"
             yield Absence("every arm", f"{size} at {ranks} ranks", reason)
 
 
-def _free_bytes(machine: Machine, ranks: int, device: str) -> int:
-    room = machine.room_bytes(ranks, device)
-    return room // 2 if device == "cpu" else room
+def _usable_bytes(machine: Machine, ranks: int, device: str) -> int:
+    return int(_USABLE_MEMORY[device] * machine.room_bytes(ranks, device))
 
 
 def free_bytes_of_a_rank(machine: Machine, ranks: int, device: str) -> int:
-    usable = int(_USABLE_MEMORY * _free_bytes(machine, ranks, device))
+    usable = _usable_bytes(machine, ranks, device)
     return usable // ranks if device == "cpu" else usable // ranks_per_gpu(ranks) - _CONTEXT_BYTES
 
 

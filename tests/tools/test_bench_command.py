@@ -92,7 +92,7 @@ def test_sizes_that_do_not_fit_are_left_out_with_the_reason(monkeypatch):
     asked = replace(ON_GPU, sizes=(8, 1 << 20, 8 << 30, 16 << 30), modes=("graph",))
     small, large, absence = campaign.plan_launches(asked, MACHINE)
     assert [len(launch.sweep.shapes) for launch in (small, large)] == [2, 1]
-    reason = "it needs 68 GiB of memory, and 78.12 GiB is free"
+    reason = "it needs 68 GiB of memory, and 62.5 GiB can be used"
     assert absence == Absence("every arm", "16 GiB at 4 ranks", reason)
 
 
