@@ -1,5 +1,6 @@
 """The libraries, and their settings, that can be measured side by side."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ NCCL_ALGORITHMS = {
 NCCL_PROTOCOLS = ("Simple", "LL", "LL128")
 _NCCL_TMA = "NCCL_SYM_TMA_ENABLE"
 _USABLE_SMS = 128
+# PyTorch's two-shot AllReduce sizes its own grid, by the bytes of a rank's shard.
+_TWO_SHOT_CTA_BYTES, _TWO_SHOT_MOST_CTAS = 16 << 10, 24
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,9 @@ class SymmetricTorchArm(Arm):
     def bind(self, shape: Shape, seat: Seat, source: torch.Tensor, target: torch.Tensor) -> Call:
         if shape.collective != "all_reduce":
             raise RuntimeError("only its two-shot all_reduce is measured")
+        ctas = math.ceil(shape.bytes(seat.ranks) / (seat.ranks * _TWO_SHOT_CTA_BYTES))
+        if (limit := self.setup.shared_limit) and min(ctas, _TWO_SHOT_MOST_CTAS) > limit:
+            raise RuntimeError(f"large calls need more than a rank's {limit} SMs of the shared GPU")
         operators = torch.ops.symm_mem
         if shape.in_place:
             return partial(operators.two_shot_all_reduce_.default, source, "sum", self._group_name)

@@ -2,6 +2,7 @@ import itertools
 import os
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,6 +120,31 @@ def test_arms_that_share_a_gpu_fit_it_and_do_not_slow_each_other(
     setup = arms.Setup(torch.device("cuda"), None, budget, 1, "", shared_limit, tccl_arms)
     assert (setup.max_ctas("tccl"), setup.max_ctas("nccl")) == ctas
     assert setup.tccl_settings() == settings
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shared_limit", "size", "fits"),
+    [
+        (8, 16, 2 << 20, True),
+        (8, 16, (2 << 20) + 16, False),
+        (4, 32, 2 << 30, True),
+        (8, None, 2 << 30, True),
+    ],
+)
+def test_torchs_two_shot_is_refused_where_it_would_hang_a_shared_gpu(
+    monkeypatch, ranks, shared_limit, size, fits
+):
+    heap = torch.empty(0)
+    monkeypatch.setattr("torch.distributed._symmetric_memory.empty", lambda *_, **__: heap)
+    world = SimpleNamespace(group_name="0")
+    monkeypatch.setattr("torch.distributed.distributed_c10d._get_default_group", lambda: world)
+    arm = arms.SymmetricTorchArm(arms.Setup(torch.device("cuda"), heap, 4, 1, "", shared_limit))
+    bind = partial(arm.bind, Shape("all_reduce", size // 2), Seat(0, ranks), heap, heap)
+    if fits:
+        assert bind().func is torch.ops.symm_mem.two_shot_all_reduce_.default
+    else:
+        with pytest.raises(RuntimeError, match="more than a rank's 16 SMs"):
+            bind()
 
 
 def test_no_arm_always_follows_the_same_one():
