@@ -1,14 +1,13 @@
 import contextlib
-import fcntl
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 
 from harness.marks import CUDA
 from harness.pool import Pools
+from harness.turns import gpu_turn
 
 
 def pytest_configure(config):
@@ -39,27 +38,19 @@ def env():
 def session_pools():
     pools = Pools()
     yield pools
-    pools.close()
+    with gpu_turn():  # Ranks that end free memory, which a `whole_gpu` test would see.
+        pools.close()
 
 
 @pytest.fixture(scope="module")
 def pools(session_pools):
     yield session_pools
-    session_pools.close_special()
+    with gpu_turn():
+        session_pools.close_special()
 
 
 @pytest.fixture(autouse=True)
-def gpu_turn(request):
-    """Several pytest processes may use a GPU at once, but not beside a test marked `whole_gpu`."""
-    node = request.node
-    with contextlib.ExitStack() as stack:
-        if node.get_closest_marker("cuda"):
-            # The locks are on files that exist anyway. The queue keeps sharers from overtaking.
-            here = Path(__file__)
-            gpu = stack.enter_context(here.open())
-            with (here.parent / "harness" / "pool.py").open() as queue:
-                fcntl.flock(queue, fcntl.LOCK_EX)
-                fcntl.flock(
-                    gpu, fcntl.LOCK_EX if node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH
-                )
+def turn_of_a_cuda_test(request):
+    marked = request.node.get_closest_marker
+    with gpu_turn(alone=bool(marked("whole_gpu"))) if marked("cuda") else contextlib.nullcontext():
         yield

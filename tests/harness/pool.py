@@ -113,6 +113,7 @@ class Pool:
         for worker in self.workers.values():
             worker.process.join(max(0, deadline - time.monotonic()))
             worker.process.kill()
+            worker.process.join(GRACE_S)  # Its GPU memory is free only once it is gone.
         self.workers = {}
         self.resources.close()
 
