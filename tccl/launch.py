@@ -289,7 +289,9 @@ def _rank_main(job: _Job, index: int, variables: dict[str, str], outbox: Connect
     try:
         _run_rank(job, index, outbox)
     except Exception as error:
-        outbox.send(_Failure(f"{first_line(error)}\n{traceback.format_exc()}"))
+        bad_input = isinstance(error, ValueError | OSError)
+        trace = f"{first_line(error)}\n{traceback.format_exc()}"
+        outbox.send(_Failure(str(error) if bad_input else trace))
         signal.pause()  # Leaving would make the peers fail too, and hide the cause.
     sys.stdout.flush()
     os._exit(0)

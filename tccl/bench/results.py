@@ -66,5 +66,10 @@ def size_text(size: int) -> str:
     return f"{size} B"
 
 
+def printable(text: object) -> str:
+    """On one line, with escapes for what cannot be shown."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
+
+
 def spread_text(ratios: Sequence[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _CHOICE = re.compile(
-    r"(?P<bytes>\d+) Bytes -> "
+    r"\b(?P<bytes>\d+) Bytes -> "
     r"(?:Algo (?P<algorithm>\w+) proto (?P<protocol>\w+)|Kernel (?P<kernel>\w+))"
     r"(?: channel\{Lo\.\.Hi\}=\{(?P<low>\d+)\.\.(?P<high>\d+)\}| nchannels (?P<channels>\d+))?"
 )

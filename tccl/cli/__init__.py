@@ -1,14 +1,18 @@
 """The `tccl` command."""
 
 import signal
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
+from tccl.bench.saved import UnreadableError
 from tccl.cli import (
     bench,
     bench_decode,
     bench_overlap,
     bench_vllm,
+    common,
     doctor,
     plan,
     report,
@@ -16,7 +20,20 @@ from tccl.cli import (
     tune,
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A full disk or a bad file is no fault of the program, so it gets no traceback."""
+        try:
+            return super().invoke(ctx)
+        except (OSError, UnreadableError) as error:
+            status = common.report_failure(common.make_console(), f"FAILED: {error}")
+            raise typer.Exit(status) from None
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 @app.callback()

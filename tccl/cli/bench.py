@@ -14,7 +14,7 @@ from tccl.bench.machine import read_machine
 from tccl.bench.results import Absence, Result
 from tccl.bench.saved import file_names
 from tccl.bench.workload import DTYPES
-from tccl.cli import common
+from tccl.cli import common, outputs
 from tccl.cli.parsing import parse_budgets, parse_choices, parse_ranks, parse_sizes
 from tccl.cli.recording import Recording
 
@@ -110,5 +110,5 @@ def bench(
     if not any(map(campaign.shapes, counts)):
         raise typer.BadParameter("none holds an element for each rank", param_hint="--sizes")
     if out:
-        common.check_writable(file_names(out)[0])
+        outputs.check_replaceable("tccl bench", *file_names(out))
     raise typer.Exit(_measure(campaign, out))

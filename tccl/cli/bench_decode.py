@@ -1,6 +1,7 @@
 """`tccl bench decode`."""
 
 import itertools
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 from tccl.bench.decode.results import ARMS, MODES, UNFUSED, Case
 from tccl.bench.machine import read_machine
 from tccl.bench.saved import file_names
-from tccl.cli import common, serving
+from tccl.cli import common, outputs, serving
 from tccl.cli.parsing import parse_choices
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -45,7 +46,7 @@ def decode(
         typer.Option(help=f"One of {', '.join(_DTYPES)}.", show_default="bfloat16; float32 on CPU"),
     ] = None,
     rounds: serving.RoundsOption = 3,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that one step may take.")] = 120,
+    timeout: Annotated[int, serving.timeout_for("step")] = 120,
     ranks: common.RanksOption = None,
     device: common.DeviceOption = None,
     out: serving.OutOption = None,
@@ -61,11 +62,12 @@ def decode(
     loads, sizes = serving.parse_loads(workloads, shorten), serving.parse_batches(batches)
     chosen_modes = parse_choices(modes, MODES[where], "--modes") if modes else MODES[where]
     cases = list(itertools.starmap(Case, itertools.product(chosen_modes, loads, sizes)))
-    local = Path(model).expanduser()
+    local = Path(os.path.realpath(os.path.expanduser(model)))
     if out:
-        common.check_writable(out := file_names(out)[0])
-        if out.resolve() in (local.resolve(), local.resolve() / "config.json"):
+        out = file_names(out)[0]
+        if Path(os.path.realpath(out)) in (local, local / "config.json"):
             raise typer.BadParameter(f"{out} is the model's configuration", param_hint="--out")
+        outputs.check_replaceable("tccl bench decode", out)
 
     try:
         from tccl.bench.decode.plan import Plan

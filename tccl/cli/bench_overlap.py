@@ -11,7 +11,7 @@ from tccl.bench.contest import hold_contest
 from tccl.bench.machine import read_machine
 from tccl.bench.overlap.results import Timed, by_setting, summary
 from tccl.bench.saved import file_names
-from tccl.cli import common
+from tccl.cli import common, outputs
 from tccl.cli.parsing import parse_budgets, parse_choices, parse_ranks, parse_sizes
 from tccl.cli.recording import Recording
 
@@ -73,7 +73,7 @@ def overlap(
     names = parse_choices(collectives, COLLECTIVES, "--collectives")
     types = parse_choices(dtypes, ("bfloat16", "float16"), "--dtypes")
     if out:
-        common.check_writable(file_names(out)[0])
+        outputs.check_replaceable("tccl bench overlap", *file_names(out))
 
     machine, launches, tasks = read_machine(), [], 0
     recording = Recording(where, machine, out, _describe)

@@ -13,7 +13,7 @@ from tccl.bench.saved import file_names
 from tccl.bench.vllm.measure import Served, measure_serving
 from tccl.bench.vllm.plan import ARMS, Plan, variables_of
 from tccl.bench.vllm.record import Record
-from tccl.cli import common, serving
+from tccl.cli import common, outputs, serving
 from tccl.cli.parsing import parse_choices
 from tccl.launch import launch, shares_gpu, torchrun_ranks
 
@@ -100,7 +100,7 @@ def vllm(
         typer.Option(help=f"Any of {', '.join(ARMS['cuda'])}.", show_default="all; no nccl on CPU"),
     ] = None,
     rounds: serving.RoundsOption = 3,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that one case may take.")] = 1800,
+    timeout: Annotated[int, serving.timeout_for("case")] = 1800,
     ranks: Annotated[
         int | None,
         typer.Option(help="The tensor-parallel size.", show_default="one for each GPU, or 2"),
@@ -117,6 +117,6 @@ def vllm(
     chosen_arms = parse_choices(arms, ARMS[where], "--arms") if arms else ARMS[where]
     loads, sizes = serving.parse_loads(workloads, shorten), serving.parse_batches(batches)
     if out:
-        common.check_writable(out := file_names(out)[0])
+        outputs.check_replaceable("tccl bench vllm", out := file_names(out)[0])
     plan = Plan(model, options or [], count, where, loads, sizes, rounds)
     raise typer.Exit(_run_arms(plan, chosen_arms, timeout, out))

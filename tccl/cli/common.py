@@ -1,7 +1,6 @@
 """What the commands share: where ranks run, and how they speak."""
 
 import enum
-import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -104,14 +103,6 @@ def now() -> str:
 
 def print_versions(console: Console, versions: dict[str, str]) -> None:
     console.print("# " + ", ".join(map(" ".join, versions.items())))
-
-
-def check_writable(out: Path) -> None:
-    """Before the work, so that none is lost."""
-    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
-        raise typer.BadParameter(f"{out.parent} is not a writable folder", param_hint="--out")
-    if out.is_dir():
-        raise typer.BadParameter(f"{out} is a folder", param_hint="--out")
 
 
 def refuse_options_before_subcommand(context: typer.Context) -> None:

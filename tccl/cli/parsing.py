@@ -24,8 +24,10 @@ def parse_choices(text: str, allowed: Collection[str], option: str) -> tuple[str
 
 def parse_numbers(text: str, option: str) -> list[int]:
     for item in (items := _items(text)):
-        if not item.isdecimal():
-            raise typer.BadParameter(f"{item!r} is not a whole number", param_hint=option)
+        if not re.fullmatch(r"\d{1,12}", item):
+            raise typer.BadParameter(
+                f"{item!r} is not a whole number below 10^12", param_hint=option
+            )
     return [int(item) for item in items]
 
 
@@ -35,7 +37,7 @@ def parse_ranks(text: str | None, device: str) -> tuple[int, ...]:
 
 
 def parse_size(text: str, option: str = "--sizes") -> int:
-    found = re.fullmatch(r"(\d+) ?(?:([kmg])i?)?b?", text.strip().lower())
+    found = re.fullmatch(r"(\d{1,15}) ?(?:([kmg])i?)?b?", text.strip().lower())
     size = int(found[1]) << 10 * " kmg".index(found[2] or " ") if found else 0
     if not 0 < size <= _MOST_BYTES:
         raise typer.BadParameter(f"{text!r} is not a size like 512, 16K or 8G", param_hint=option)

@@ -8,19 +8,28 @@ import typer
 from tccl.bench.collectives import COLLECTIVES
 from tccl.bench.nccl_tests import parse_log
 from tccl.bench.saved import Run, UnreadableError, parse_saved
-from tccl.cli import common
+from tccl.cli import common, outputs
+from tccl.files import parse_json, read_bytes
 
 
 def read_runs(path: Path, collective: str | None = None) -> list[Run]:
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise UnreadableError(f"{path}: {error.strerror}") from None
-    if text.lstrip().startswith("{"):
-        return [parse_saved(text, str(path))]
     if path.suffix == ".csv":
         raise UnreadableError(f"{path}: give the JSON that was saved beside it")
-    return parse_log(text, path, collective)
+    try:
+        data = read_bytes(path)
+    except OSError as error:
+        raise UnreadableError(f"{path}: {error.strerror}") from None
+    try:
+        document = parse_json(data)
+    except ValueError as error:  # A log may begin with a line of JSON, so only this tells.
+        if runs := parse_log(data, path, collective):
+            return runs
+        raise UnreadableError(f"{path}: no table of nccl-tests, and not JSON: {error}") from None
+    return [parse_saved(document, str(path))]
+
+
+def _size(text: str) -> object:
+    return typer.Option(min=1, max=1 << 20, help=text)
 
 
 def report(
@@ -33,9 +42,9 @@ def report(
     collective: Annotated[
         str | None, typer.Option(help="For logs that name none, inside or in the file's name.")
     ] = None,
-    layers: Annotated[int, typer.Option(min=1, help="Of the model that decodes.")] = 80,
-    width: Annotated[int, typer.Option(min=1, help="Its hidden size.")] = 8192,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences that it decodes at once.")] = 1,
+    layers: Annotated[int, _size("Of the model that decodes.")] = 80,
+    width: Annotated[int, _size("Its hidden size.")] = 8192,
+    batch: Annotated[int, _size("Sequences that it decodes at once.")] = 1,
 ) -> None:
     """Write one Markdown report, with plots, from saved runs and nccl-tests logs."""
     from tccl.bench.report import Model, write_report  # Ranks need not import Matplotlib.
@@ -43,9 +52,7 @@ def report(
     if collective not in (None, *COLLECTIVES):
         message = f"{collective!r} is none of {', '.join(COLLECTIVES)}"
         raise typer.BadParameter(message, param_hint="--collective")
-    if out.resolve() in map(Path.resolve, files):
-        raise typer.BadParameter(f"{out} is one of the files to read", param_hint="--out")
-    common.check_writable(out)
+    outputs.check_report(out)
     runs, complaints = [], []
     for path in dict.fromkeys(files):
         try:
@@ -60,4 +67,7 @@ def report(
     with common.progress_bar(console) as progress:
         progress.add_task("drawing", total=None)
         plots = write_report(runs, Model(layers, width, batch), out)
+    for run in runs:
+        if run.failures or any(result.wrong for result in run.measured):
+            console.print(f"{run.source} FAILED, as the report says", style="red")
     console.print(f"wrote {out}, with {plots} plots")

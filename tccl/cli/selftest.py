@@ -45,7 +45,7 @@ def selftest(
     ranks: common.RanksOption = None,
     device: common.DeviceOption = None,
     seconds: Annotated[
-        int, typer.Option(min=0, help="Then soak for this long, and fail on any leak.")
+        int, typer.Option(min=0, max=10**8, help="Then soak for this long, and fail on any leak.")
     ] = 0,
 ) -> None:
     """Check every collective on every path, bit for bit. Run it first on a new machine."""

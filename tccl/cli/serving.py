@@ -11,9 +11,13 @@ from tccl.cli.parsing import parse_choices, parse_numbers
 ALL_WORKLOADS, ALL_BATCHES = ",".join(LOADS), ",".join(map(str, BATCHES))
 WorkloadsOption = Annotated[str, typer.Option(help=f"Any of {', '.join(LOADS)}.")]
 BatchesOption = Annotated[str, typer.Option(help="Sequences at once.")]
-ShortenOption = Annotated[int, typer.Option(min=1, help="Divide the workloads' lengths by this.")]
+ShortenOption = Annotated[int, typer.Option(min=1, max=1024, help="Divide all lengths by this.")]
 RoundsOption = Annotated[int, typer.Option(min=1, help="Runs of each arm in each case.")]
 OutOption = Annotated[Path | None, typer.Option(help="Save OUT.json.")]
+
+
+def timeout_for(what: str) -> object:
+    return typer.Option(min=1, max=10**6, help=f"Seconds that one {what} may take.")
 
 
 def parse_loads(text: str, shorten: int) -> list[Load]:

@@ -7,7 +7,7 @@ import typer
 
 from tccl.bench.arms import cta_limit
 from tccl.bench.collectives import PLANNED_BY_SIZE
-from tccl.cli import common
+from tccl.cli import common, outputs
 from tccl.cli.parsing import MOST_CTAS, parse_budgets, parse_choices, parse_sizes
 
 _DEFAULT_SIZES = {"cuda": "4K..256M", "cpu": "256..256K"}
@@ -58,6 +58,6 @@ def tune(
     if not shapes:
         raise typer.BadParameter("none holds 16 bytes for each rank", param_hint="--sizes")
     if out:
-        common.check_writable(out)
+        outputs.check_writable(out)
     search = Search(shapes, _cta_counts(ctas, ranks, where), rounds)
     raise typer.Exit(run_session(search, ranks, where, out))

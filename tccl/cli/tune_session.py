@@ -81,7 +81,7 @@ def run_session(search: Search, ranks: int, device: str, out: Path | None) -> in
             status = common.INTERRUPTED
     if recorder.path and recorder.saved:
         console.print(f"# saved {recorder.saved} configurations in {recorder.path}")
-        if recorder.path.resolve() not in [path.resolve() for path in places.paths()]:
+        if os.path.realpath(recorder.path) not in map(os.path.realpath, places.paths()):
             console.print(f"# to use them, set {places.VARIABLE} to that file")
     elif recorder.hardware and not status:
         return common.report_failure(console, "FAILED: nothing could be measured")

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tccl.extension import _C
-from tccl.files import replace_text
+from tccl.files import parse_json, read_bytes, replace_text
 from tccl.tune import places
 from tccl.tune.rows import Configuration, Row
 
 _FORMAT, _VERSION = "tccl tuning", 1
-_MOST_FILE_BYTES = 16 << 20
+_MOST_FILE_MIB = 16
 
 
 class TuningFileError(ValueError):
@@ -68,17 +68,15 @@ def read(path: Path) -> TuningFile:
 
 
 def _load(path: Path) -> dict[str, Any]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("which is not a plain file")
     try:
-        if path.exists() and not path.is_file():
-            raise ValueError("which is not a plain file")
-        if path.stat().st_size > _MOST_FILE_BYTES:
-            raise ValueError(f"which is larger than {_MOST_FILE_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
+        document = parse_json(read_bytes(path, _MOST_FILE_MIB))
     except OSError as error:
         raise ValueError(f"which cannot be read: {error.strerror}") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno}: not JSON: {error.msg}") from None
-    except (UnicodeDecodeError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"which is not JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ValueError(f'which lacks the "format": "{_FORMAT}" that `tccl tune` saves')
@@ -130,7 +128,7 @@ def rows_to_keep(path: Path, hardware: str) -> list[Row]:
 
 def extend(path: Path, hardware: str, rows: Sequence[Row]) -> None:
     """Replaces only the rows of the same collective, ranks and size, in one step."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Other GPUs' tuners may be extending the same file.

@@ -33,6 +33,10 @@ def test_a_configuration_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("[]", "holds no JSON object"),
         ({"model_type": "gpt2"}, "model_type is 'gpt2', not one of llama"),
         ({"hidden_size": "96"}, "hidden_size is '96', not a whole number"),
+        pytest.param("[" * 100_000, "deeper than 32 levels", id="deep"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, not .* from 1 to 4096"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ({"pad_token_id": 5000}, "Padding_idx"),
         ({"vocab_size": None}, "vocab_size is None"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"hidden_act": "sillu"}, "sillu"),
@@ -58,6 +62,12 @@ def test_weights_that_are_cut_short_or_of_another_model_are_named(tiny_model, tm
     broken = tmp_path / Path(files["lm_head.weight"]).name
     broken.write_bytes(broken.read_bytes()[:-100])
     with pytest.raises(ModelError, match=re.escape(f"cannot read the weights in {broken}")):
+        find_weights(str(tmp_path))
+
+
+def test_an_index_without_a_map_is_named(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": []}')
+    with pytest.raises(ModelError, match=r"index\.json has no weight_map"):
         find_weights(str(tmp_path))
 
 

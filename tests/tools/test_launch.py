@@ -59,6 +59,11 @@ def test_a_bad_end_is_named_and_loses_no_message(how, deadline_s, error, older_c
     assert set(multiprocessing.active_children()) <= older_children
 
 
+def test_bad_input_that_a_rank_finds_gets_no_traceback():
+    with pytest.raises(LaunchError, match=r"^rank 1 failed: no such size$"):
+        launch(end_badly, "raise", ranks=2, device="cpu", deadline_s=30)
+
+
 def test_ctrl_c_stops_the_ranks(older_children):
     def press_ctrl_c(message):
         signal.raise_signal(signal.SIGINT)

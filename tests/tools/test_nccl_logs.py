@@ -8,6 +8,8 @@ from tccl.cli.report import read_runs
 
 LOGS = Path(__file__).with_name("logs")
 NEW = (LOGS / "new.txt").read_text()
+OLD = (LOGS / "old_failed.txt").read_text()
+FAILURE = "node07: Test NCCL failure common.cu:401 'unhandled cuda error'\n"
 DEVICES = "# Using devices\n" + "".join(
     f"#   Rank  {rank} on     node07 device  {rank} [0x0{rank}] Tesla P100\n" for rank in range(2)
 )
@@ -16,6 +18,12 @@ DEVICES = "# Using devices\n" + "".join(
 def read(tmp_path, text, name="log.txt", collective=None):
     (tmp_path / name).write_bytes(text.encode())
     return read_runs(tmp_path / name, collective)
+
+
+def prefixed(prefix):
+    return lambda text: "".join(
+        prefix.format(n=7 * n) + line for n, line in enumerate(text.splitlines(True))
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,11 +36,26 @@ def read(tmp_path, text, name="log.txt", collective=None):
         lambda text: "".join(f"[1,0]<stdout>:{line}" for line in text.splitlines(True)),
         lambda text: "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.splitlines()),
         lambda text: "".join(f" 0: {line}" for line in text.splitlines(True)),
+        prefixed("[prterun-node-77@1,0]<stdout>: "),
+        prefixed("2026-01-05T10:00:00.{n}Z "),
+        prefixed("Jan  5 10:00:00 gpu-a{n} job[88]: "),
+        prefixed("[{n:4}.25] "),
+        prefixed("1767607{n:03} "),
+        prefixed("worker-1  | "),
+        lambda text: prefixed("[1,0]<stdout>:")(text.replace("  35205", "[1,0]<stdout>:  35205")),
+        lambda text: '{"job": 7, "format": "tccl bench"}\n' + text,
+        lambda text: text.replace("\n#", "\n\n#").replace("\n  8589", "\n\n  8589"),
+        lambda text: text.replace("    ", "\t"),
+        lambda text: text.replace("# Out", "7f3a9c:412:430 [0] a.cc:9 NCCL WARN late\n# Out"),
+        *(
+            lambda text, word=word: text.replace("# Out", f"NCCL {word * 400_000}\n# Out")
+            for word in ("a", "1", " ", "a:1:1 ", "[1,", "# Rank 1 ", "nThread ")
+        ),
     ],
 )
 def test_a_new_log_with_debug_lines_inside_its_rows(tmp_path, respell):
     [run] = read(tmp_path, respell(NEW))
-    assert run.hardware == "NVIDIA H100 80GB HBM3"
+    assert (run.hardware, run.complete, run.failures) == ("NVIDIA H100 80GB HBM3", True, [])
     assert {(r.collective, r.ranks, r.mode, r.dtype, r.wrong) for r in run.results} == {
         ("all_reduce", 4, "eager", "float32", 0)
     }
@@ -91,6 +114,34 @@ def test_each_test_in_a_log_keeps_its_own_settings(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "results", "failures"),
+    [
+        (OLD, 4, ["11: wrong results at 1048576 B, with 3e+02 under error", "12: # Out of bounds"]),
+        (OLD.replace("3e+02", "nan").split("# Out")[0], 4, ["11: wrong results"]),
+        (OLD.replace("3e+02", "1e-06").replace("1 FAILED", "0 OK"), 4, []),
+        (OLD.replace("     1048576 ", " 1024 "), 2, ["11: wrong results at 1024 B", "12: # Out"]),
+        (NEW.replace("366.00       0", "366.00 12"), 4, ["20: wrong results at 8589934592 B"]),
+        (NEW.split("  35301.0")[0] + FAILURE, 2, ["20: 8589934592 2147483648 float sum -1 node07"]),
+        (NEW + FAILURE, 4, ["28: node07: Test NCCL failure"]),
+        (NEW + "mpirun noticed that process rank 1 exited on signal 9\n", 4, ["28: mpirun"]),
+    ],
+    ids=["old", "nan", "rounding", "second operator", "new", "in a row", "at the end", "killed"],
+)
+def test_failures_are_kept_with_their_lines(tmp_path, text, results, failures):
+    [run] = read(tmp_path, text, "all_reduce.log")
+    assert len(run.results) == results
+    for found, expected in zip(run.failures, failures, strict=True):
+        assert f"all_reduce.log, line {expected}" in found
+
+
+def test_a_test_that_fails_or_stops_early_is_told_from_the_others(tmp_path):
+    head, cut_short = NEW.split("#       size")[0], NEW.split("# Out")[0]
+    runs = read(tmp_path, head + FAILURE + cut_short + NEW)
+    states = [(len(run.results), run.complete, len(run.failures)) for run in runs]
+    assert states == [(4, False, 0), (4, True, 0), (0, False, 1)]
+
+
+@pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (NEW.replace("    0.71    1.06       0", ""), "line 16: the row does not have"),
@@ -102,7 +153,14 @@ def test_each_test_in_a_log_keeps_its_own_settings(tmp_path):
         (NEW.replace("#  Rank", "#"), "line 13: .* the ranks are unknown"),
         (NEW.replace("#wrong\n", "#wrong more\n"), "line 13: the columns differ"),
         ("", "no table of nccl-tests"),
+        (NEW.replace("  8589934592    2", "0: 8589934592    2"), "line 20: the row has a prefix"),
+        (NEW.replace("35301.0", "1e-99"), "line 20: time_us is 1e-99"),
+        (NEW.replace("8589934592    2", "9" * 400 + " 2"), "line 20: bytes is 999"),
+        (NEW.split("#       size")[0] + FAILURE, "line 13: .*Test NCCL failure.* FAILED before"),
+        (NEW.encode("utf-16-le").decode(), "its encoding is not UTF-8"),
+        ("\n" * 1_000_001, "more than 1,000,000 lines"),
     ],
+    ids=lambda text: text[-40:],
 )
 def test_an_unreadable_log_is_named_with_its_line(tmp_path, text, complaint):
     with pytest.raises(UnreadableError, match=f"log.txt.*{complaint}"):

@@ -1,13 +1,18 @@
+import html
 import itertools
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from typer.testing import CliRunner
 
 from tccl.bench.report import Model, analysis, sections
-from tccl.bench.results import Result
+from tccl.bench.results import Absence, Result
 from tccl.bench.saved import Run, save
 from tccl.cli import app
 
@@ -118,17 +123,86 @@ def test_files_merge_unless_they_repeat_a_measurement(tmp_path):
         ('"time_us": 10.0', '"time_us": NaN', "result 1: time_us is nan"),
         ('"bytes"', '"size"', "result 1: bytes is missing"),
         ("tccl bench", "other", "not saved by"),
+        ('"time_us": 10.0', '"time_us": 1e-320', "result 1: time_us is 1e-320"),
+        ('"ranks": 4', '"ranks": true', "result 1: ranks is True, expected int"),
+        ('"max_ctas": 8', '"max_ctas": -8', "result 1: max_ctas is -8"),
+        ('"p99_us": null', '"p99_us": Infinity', "result 1: p99_us is inf"),
+        pytest.param("16384", "9" * 400, "result 1: bytes is 999", id="long number"),
+        pytest.param("{}", "[" * 32 + "]" * 32, "deeper than 32 levels", id="deep"),
+        pytest.param("{}", "[" * 100_000, "deeper than 32 levels", id="deeper"),
+        ("H100", "H\xe9", "its encoding is not UTF-8"),
     ],
 )
 def test_every_unreadable_file_is_named_and_nothing_is_written(tmp_path, old, new, complaint):
     path = tmp_path / "run.json"
     save(Run("", "H100", results=[ONE]), path)
-    path.write_text(path.read_text().replace(old, new))
+    path.write_text(path.read_text().replace(old, new), "cp1252")
     result, text = report(tmp_path, path, NEW_LOG, tmp_path / "run.csv", tmp_path / "gone.txt")
     assert (result.exit_code, text) == (1, None)
     assert re.search(
         f"run.json.*{complaint}.*\n.*run.csv: give.*\n.*gone.txt: No such", result.output
     )
+
+
+def test_a_failed_log_is_reported_as_failed(tmp_path):
+    failed = NEW_LOG.with_name("old_failed.txt")
+    result, text = report(tmp_path, failed, NEW_LOG, "--collective=all_reduce")
+    assert "old_failed.txt FAILED" in result.output
+    first, second = text.split("## Run 2")
+    assert re.search(r"(?s)This run FAILED.*3e\+02.*1 FAILED", first)
+    assert "FAILED" not in second
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_run_as_editors_save_it(tmp_path, encoding):
+    save(Run("", "H100", results=[ONE]), path := tmp_path / "run.json")
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert "| all_reduce | nccl | 10.0 at 16 KiB |" in report(tmp_path, path)[1]
+
+
+def test_labels_stay_text_in_the_markdown_and_the_plots(tmp_path, monkeypatch):
+    labels = ["$ARM_$RUN", "_new_", "<script>", "a\n# b", "*[x](y)*|`z`\\", "&amp; ~~\ud800~~"]
+    shown = [label.replace("\n", "\\n").replace("\ud800", "\\ud800") for label in labels]
+    everything, drawn, savefig = " ".join(labels), set(), Figure.savefig
+
+    def watch(figure, *arguments, **options):
+        savefig(figure, *arguments, **options)
+        drawn.update(text.get_text() for text in figure.findobj(Text) if not text.get_parse_math())
+
+    monkeypatch.setattr(Figure, "savefig", watch)
+    run = Run("", everything, command=f"```\n{everything}", absences=[Absence(*[everything] * 3)])
+    run.results = [replace(ONE, arm=label, dtype=everything, path=label) for label in labels]
+    run.machine = {"versions": {"- " + everything: everything}}
+    save(replace(run, hardware="HARDWARE", results=[ONE]), path := tmp_path / "<b>.json")
+    document = json.loads(path.read_text()) | {"hardware": everything}
+    path.write_text(json.dumps(document | {"results": list(map(vars, run.results))}))
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(report(tmp_path, path)[1])
+    tags = {"h1", "h2", "h3", "p", "pre", "code", "strong", "img"}
+    assert set(re.findall(r"<(\w+)", page)) == tags | {"table", "thead", "tbody", "tr", "th", "td"}
+    assert (page.count("<h1>"), page.count("<code>")) == (1, 1)
+    assert f"<h2>Run 1: {html.escape(' '.join(shown))}</h2>" in page
+    for label in shown:
+        assert f"<td>{html.escape(label)}</td>" in page
+        assert label in drawn
+
+
+@pytest.mark.parametrize(
+    ("varied", "complaint"),
+    [("arm", "1002 curves in a plot, and its limit is 200"), ("dtype", "501 plots")],
+)
+def test_a_report_past_its_limits_is_refused_before_it_is_drawn(tmp_path, varied, complaint):
+    results = [replace(ONE, **{varied: str(number)}) for number in range(501)]
+    save(Run("", "H100", results=results), tmp_path / "run")
+    result, _ = report(tmp_path, tmp_path / "run.json")
+    assert result.exit_code == 1
+    assert complaint in result.output
+    assert not list(tmp_path.glob("report*"))
+
+
+def test_a_file_that_is_too_large_is_refused(tmp_path):
+    with (tmp_path / "large.log").open("wb") as file:
+        file.truncate(1 << 32)
+    assert "large.log: it is larger than 64 MiB" in report(tmp_path, file.name)[0].output
 
 
 def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):

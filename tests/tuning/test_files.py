@@ -27,8 +27,8 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
     [
         ("", "line 1: not JSON"),
         (SOUND[:-20], r"line \d\d: not JSON"),
-        ("\udcff\udcfe\udcfd", "not JSON"),
-        pytest.param("[" * 100_000, "not JSON", id="deep"),
+        ("\udcff\udcfe\udcfd", "not JSON: its encoding is not UTF-8"),
+        pytest.param("[" * 100_000, "not JSON: .* deeper than 32 levels", id="deep"),
         pytest.param(" " * (17 << 20), "larger than 16 MiB", id="large"),
         ("[]", 'lacks the "format"'),
         (document(format="tccl bench"), 'lacks the "format"'),

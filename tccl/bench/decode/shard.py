@@ -55,8 +55,8 @@ def _without_weights(config: Any) -> Any:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, attn_implementation=_ATTENTION)
-    except KeyError as error:
-        raise ModelError(f"transformers does not know {error} in its configuration") from error
+    except Exception as error:  # Its layers check the rest of the configuration, in many ways.
+        raise ModelError(f"transformers cannot build it: {error!r}") from error
 
 
 def _part(whole: torch.Size, own: torch.Size, rank: int, ranks: int) -> tuple[slice, ...]:

@@ -1,6 +1,6 @@
 """Find a model's configuration and weights, and refuse what cannot be sharded."""
 
-import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,16 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
+from tccl.files import parse_json, read_bytes
+
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # Their layers are wired alike.
-_SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "vocab_size",
-)
+_MOST = {
+    "hidden_size": 1 << 24,
+    "intermediate_size": 1 << 24,
+    "vocab_size": 1 << 24,
+    "num_attention_heads": 4096,
+    "num_hidden_layers": 4096,
+}
 
 
 class ModelError(ValueError):
@@ -45,9 +47,10 @@ def read_config(model: str, layers: int | None = None) -> Any:
             del settings["layer_types"][layers:]
     try:
         config = AutoConfig.for_model(**settings)
+        rope_type = config.rope_parameters["rope_type"]
     except Exception as error:  # Its validators raise many kinds.
         raise ModelError(f"{path}: {' '.join(str(error).split())}") from error
-    if config.rope_parameters["rope_type"] == "longrope":
+    if rope_type == "longrope":
         raise ModelError("longrope is not supported, as it changes while a sequence grows")
     if not getattr(config, "head_dim", None):
         config.head_dim = config.hidden_size // config.num_attention_heads
@@ -56,18 +59,20 @@ def read_config(model: str, layers: int | None = None) -> Any:
 
 def find_weights(model: str) -> dict[str, Path]:
     """Downloads them if `model` is no folder."""
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     if not folder.is_dir():
         folder = _download(snapshot_download, model, allow_patterns=["model*.safetensors*"])
     names = {"model.safetensors"}
     if (index := folder / "model.safetensors.index.json").exists():
-        names = set(_read_json(index).get("weight_map", {}).values())
+        if not isinstance(places := _read_json(index).get("weight_map"), dict):
+            raise ModelError(f"{index} has no weight_map")
+        names = set(map(str, places.values()))
     files: dict[str, Path] = {}
     for path in (folder / name for name in sorted(names)):
         try:
             with safe_open(path, "pt") as saved:
                 files |= dict.fromkeys(saved.keys(), path)
-        except (OSError, SafetensorError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise ModelError(f"cannot read the weights in {path}: {error}") from error
     return files
 
@@ -80,7 +85,7 @@ def check_length(config: Any, tokens: int) -> None:
 
 
 def _config_path(model: str) -> Path:
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path / "config.json"
     if path.exists() or path.suffix == ".json":
@@ -91,14 +96,14 @@ def _config_path(model: str) -> Path:
 def _download(fetch: Callable[..., Any], name: str, **wanted: Any) -> Path:
     try:
         return Path(fetch(name, **wanted))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Its HTTP client has kinds of its own.
         reason = " ".join(str(error).split())
         raise ModelError(f"{name} is no file or folder, and the Hub says: {reason}") from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # From bytes, it knows a BOM.
+        content = parse_json(read_bytes(path))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
@@ -110,12 +115,13 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _check_settings(settings: dict[str, Any], path: Path) -> None:
     if (kind := settings.get("model_type")) not in MODEL_TYPES:
-        raise ModelError(f"{path}: model_type is {kind!r}, not one of {', '.join(MODEL_TYPES)}")
+        raise ModelError(f"{path}: model_type is {kind!r:.60}, not one of {', '.join(MODEL_TYPES)}")
     if settings.get("quantization_config"):
         raise ModelError(f"{path}: quantized models are not supported")
     optional = [
         name for name in ("num_key_value_heads", "head_dim") if settings.get(name) is not None
     ]
-    for name in (*_SIZES, *optional):  # transformers would fill a gap with a 7B model's size.
-        if type(size := settings.get(name)) is not int or size < 1:
-            raise ModelError(f"{path}: {name} is {size!r}, not a whole number above 0")
+    for name in (*_MOST, *optional):  # transformers would fill a gap with a 7B model's size.
+        size, most = settings.get(name), _MOST.get(name, 4096)
+        if type(size) is not int or not 1 <= size <= most:
+            raise ModelError(f"{path}: {name} is {size!r:.60}, not a whole number from 1 to {most}")

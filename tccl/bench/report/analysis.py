@@ -56,6 +56,7 @@ def merge_runs(runs: Sequence[Run]) -> list[Run]:
                 home.results += run.results
                 home.overlaps += run.overlaps
                 home.absences += run.absences
+                home.failures += run.failures
                 home.complete &= run.complete
                 home.machine = home.machine or run.machine
                 home.link_gb_s = home.link_gb_s or run.link_gb_s

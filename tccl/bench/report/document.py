@@ -1,5 +1,8 @@
 """Lay the sections out as Markdown."""
 
+import html
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -8,9 +11,12 @@ from tccl.bench.report import overlap, sections
 from tccl.bench.report.analysis import Model, merge_runs
 from tccl.bench.report.plots import Plotter
 from tccl.bench.report.sections import Plot, Table
-from tccl.bench.results import size_text
-from tccl.bench.saved import Run
+from tccl.bench.results import printable, size_text
+from tccl.bench.saved import Run, UnreadableError
+from tccl.files import replace_text
 
+_MOST_RUNS, _MOST_PLOTS, _MOST_CURVES, _MOST_FAILURES = 500, 500, 200, 20
+_MARKUP = re.compile(r"[\\`*\[\]|$~]|#(?!\w)|(?<![^\W_])_|_(?![^\W_])")  # _ is plain in a word
 _SIZE = "Times are for one call. Speed-ups are geometric means over the sizes."
 _CTAS = "How much bandwidth each library gets from a budget of SMs."
 _MODES = (
@@ -33,11 +39,28 @@ _COMPARED = "Above 1, this run is the faster."
 
 
 def write_report(runs: Sequence[Run], model: Model, out: Path) -> int:
-    """Returns the number of plots."""
-    plotter, merged = Plotter(out.with_name(f"{out.stem}-plots")), merge_runs(runs)
-    blocks = ["# Collective performance"]
-    for number, run in enumerate(merged, 1):
-        blocks += [f"## Run {number}: {run.hardware}", *_introduction(run)]
+    """Returns the number of plots. Past a limit it raises, and writes nothing."""
+    _require(len(runs), _MOST_RUNS, "files and tests")
+    blocks = list(_blocks(merge_runs(runs), model))
+    plots = [block[1] for block in blocks if isinstance(block, tuple)]
+    _require(len(plots), _MOST_PLOTS, "plots")
+    for plot in plots:
+        _require(sum(len(panel.lines) for panel in plot.panels), _MOST_CURVES, "curves in a plot")
+    plotter = Plotter(out.with_name(f"{out.stem}-plots"))
+    texts = [_image(*block, plotter) if isinstance(block, tuple) else block for block in blocks]
+    replace_text(out, "\n\n".join(texts) + "\n")
+    return len(plots)
+
+
+def _require(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise UnreadableError(f"the report would have {count} {what}, and its limit is {most}")
+
+
+def _blocks(runs: Sequence[Run], model: Model) -> Iterator[str | tuple[Run, Plot]]:
+    yield "# Collective performance"
+    for number, run in enumerate(runs, 1):
+        yield from [f"## Run {number}: {_text(run.hardware)}", *_introduction(run)]
         contents: list[tuple[str, str, Iterable[Plot | Table]]] = [
             ("Latency, bandwidth and speed-up", _SIZE, sections.against_size(run)),
             ("Bandwidth against CTAs", _CTAS, sections.against_ctas(run)),
@@ -48,25 +71,33 @@ def write_report(runs: Sequence[Run], model: Model, out: Path) -> int:
             ("Overlap with a GEMM", _OVERLAP, overlap.exhibits(run)),
         ]
         if number > 1:
-            contents.append(("Against run 1", _COMPARED, sections.compared(merged[0], run)))
+            contents.append(("Against run 1", _COMPARED, sections.compared(runs[0], run)))
         lacking = []
         for heading, remark, exhibits in contents:
-            if shown := [_exhibit(exhibit, run, plotter) for exhibit in exhibits]:
-                blocks += [f"### {heading}", remark, *shown]
+            if shown := [_table(e) if isinstance(e, Table) else (run, e) for e in exhibits]:
+                yield from [f"### {heading}", remark, *shown]
             else:
                 lacking.append(heading[0].lower() + heading[1:])
         if lacking:
-            blocks.append(f"This run holds too little for: {'; '.join(lacking)}.")
-    out.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
-    return plotter.count
+            yield f"This run holds too little for: {'; '.join(lacking)}."
+
+
+def _text(value: object) -> str:
+    """As Markdown that shows just these characters."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(printable(value), quote=False))
 
 
 def _introduction(run: Run) -> Iterator[str]:
-    yield f"From {run.source}."
+    yield f"From {_text(run.source)}."
     if run.command:
-        yield f"```\n{run.command}\n```"
+        yield "\n".join(f"    {printable(line)}" for line in run.command.split("\n"))
     if isinstance(versions := run.machine.get("versions"), dict):
-        yield ", ".join(f"{name} {text}" for name, text in versions.items()) + "."
+        yield _text(f"With {', '.join(f'{name} {text}' for name, text in versions.items())}.")
+    if run.failures:
+        shown = [[failure] for failure in run.failures[:_MOST_FAILURES]]
+        yield _table(
+            Table("This run FAILED", [f"{len(shown)} of {len(run.failures)} lines"], shown)
+        )
     if any(result.ranks_per_gpu > 1 for result in run.measured):
         yield "**Where ranks share one GPU, figures say nothing about NVLink.**"
     if not run.complete:
@@ -85,18 +116,15 @@ def _introduction(run: Run) -> Iterator[str]:
         yield _table(Table("Not measured", ["arm", "for", "why"], rows))
 
 
-def _exhibit(exhibit: Plot | Table, run: Run, plotter: Plotter) -> str:
-    if isinstance(exhibit, Table):
-        return _table(exhibit)
-    title = f"{run.hardware}\n{exhibit.title}"
-    path = plotter.draw(title, exhibit.panels, exhibit.columns, exhibit.same_y)
-    return f"![{exhibit.title}]({quote(path.parent.name)}/{path.name})"
+def _image(run: Run, plot: Plot, plotter: Plotter) -> str:
+    path = plotter.draw([run.hardware, plot.title], plot.panels, plot.columns, plot.same_y)
+    return f"![{_text(plot.title)}]({quote(os.fsencode(path.parent.name))}/{path.name})"
 
 
 def _table(table: Table) -> str:
     def row(cells: Sequence[object]) -> str:
-        texts = ("" if cell is None else str(cell).replace("|", "\\|") for cell in cells)
+        texts = ("" if cell is None else _text(cell) for cell in cells)
         return f"| {' | '.join(texts)} |"
 
     rule = ["---"] * len(table.header)
-    return f"**{table.title}**\n\n" + "\n".join(map(row, [table.header, rule, *table.rows]))
+    return f"**{_text(table.title)}**\n\n" + "\n".join(map(row, [table.header, rule, *table.rows]))

@@ -4,18 +4,19 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from matplotlib import colormaps, ticker
-from matplotlib.artist import Artist
+from matplotlib import colormaps, rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from tccl.bench.results import size_text
+from tccl.bench.results import printable, size_text
 
 _PANEL_INCHES = (4.4, 3.1)
 _LEAST_WIDTH_INCHES = 8.5
 _MARKERS = "osD^v<>PX*"
-_MOST_SIZE_TICKS = 6
+_MOST_SIZE_TICKS, _MOST_TICKS, _MOST_LABEL = 6, 16, 120
 SIZE = "message size"
 
 
@@ -46,27 +47,26 @@ class Plotter:
         self._folder, self.count = folder, 0
         self._styles: dict[str, int] = {}
 
-    def draw(self, title: str, panels: Sequence[Panel], columns: int, same_y: bool) -> Path:
+    @rc_context({"text.parse_math": False, "text.usetex": False})
+    def draw(self, title: list[str], panels: Sequence[Panel], columns: int, same_y: bool) -> Path:
         rows = -(-len(panels) // columns)
         width = max(columns * _PANEL_INCHES[0], _LEAST_WIDTH_INCHES)
         figure = Figure((width, rows * _PANEL_INCHES[1] + 1), layout="constrained")
-        figure.suptitle(title, fontsize=11, parse_math=False)
-        handles: dict[object, Artist] = {}
+        figure.suptitle("\n".join(map(_label, title)), fontsize=11)
+        handles: dict[str, Line2D] = {}
         for index, panel in enumerate(panels, 1):
             first = figure.axes[0] if same_y and figure.axes else None
             axes = figure.add_subplot(rows, columns, index, sharey=first)
             self._draw_panel(axes, panel)
-            handles |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
+            handles |= zip((_label(line.label) for line in panel.lines), axes.lines, strict=True)
         for axes, panel in zip(figure.axes, panels, strict=True):
             _scale_x(axes, panel)
             _scale_y(axes, panel.scale)
-        across = int(width // (0.7 + 0.085 * max(map(len, map(str, handles)))))
-        figure.legend(
-            handles=list(handles.values()),
-            loc="outside lower center",
-            ncols=max(across, 1),
-            frameon=False,
-        )
+        across = max(int(width // (0.7 + 0.085 * max(map(len, handles)))), 1)
+        place: dict[str, Any] = {"loc": "outside lower center", "ncols": across, "frameon": False}
+        legend = figure.legend(handles.values(), ["-"] * len(handles), **place)
+        for text, label in zip(legend.get_texts(), handles, strict=True):
+            text.set_text(label)  # Given at once, a label that begins with _ would be left out.
         self.count += 1
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{self.count:02}.png"
@@ -79,11 +79,15 @@ class Plotter:
             colour, marker = colormaps["tab10"](style % 10), _MARKERS[(style + style // 10) % 10]
             x, y = zip(*line.points, strict=True)
             depth = 2 + 1 / (1 + style)  # Where lines coincide, the first arm's shows.
-            axes.plot(x, y, color=colour, marker=marker, ms=4, zorder=depth, label=line.label)
+            axes.plot(x, y, color=colour, marker=marker, ms=4, zorder=depth)
             if line.upper:
                 axes.fill_between(x, y, line.upper, color=colour, alpha=0.2, linewidth=0)
-        axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+        axes.set(title=_label(panel.title), xlabel=panel.x_label, ylabel=panel.y_label)
         axes.grid(alpha=0.3)
+
+
+def _label(text: str) -> str:
+    return printable(text[:_MOST_LABEL]) + "..." * (len(text) > _MOST_LABEL)
 
 
 def _scale_x(axes: Axes, panel: Panel) -> None:
@@ -92,8 +96,7 @@ def _scale_x(axes: Axes, panel: Panel) -> None:
     if not ticks:
         return
     axes.set_xscale("log", base=2)
-    if panel.x_label == SIZE:
-        ticks = ticks[:: -(-len(ticks) // _MOST_SIZE_TICKS)]
+    ticks = ticks[:: -(-len(ticks) // (_MOST_SIZE_TICKS if panel.x_label == SIZE else _MOST_TICKS))]
     axes.set_xticks(ticks, map(size_text if panel.x_label == SIZE else str, ticks), fontsize=9)
     axes.xaxis.set_minor_locator(ticker.NullLocator())
 
