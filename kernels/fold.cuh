@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+#include <type_traits>
+
 #include "kernels/primitives.cuh"
 
 #include "engine/arithmetic.h"
@@ -23,7 +25,6 @@ struct Number;
     TCCL_INLINE Sum widen(Stored value) { return tccl_widen_##name(value); }                   \
     TCCL_INLINE Sum scale(Sum term, double factor) { return tccl_scale_##name(term, factor); } \
     TCCL_INLINE Sum fold(tccl_op op, Sum a, Sum b) { return tccl_fold_##name(op, a, b); }      \
-    TCCL_INLINE Sum divide(Sum sum, unsigned terms) { return tccl_divide_##name(sum, terms); } \
     TCCL_INLINE Stored narrow(Sum sum) { return tccl_narrow_##name(sum); }                     \
   };
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -101,16 +102,47 @@ TCCL_INLINE void fold_columns(const Terms<Vector> &terms) {
       fold_into<N, op>(sums, terms.table[row * terms.row_stride + column], &terms.factors[row]);
     }
     TCCL_UNROLL
-    for (auto &sum : sums.values) sum = op == TCCL_AVG ? N::divide(sum, terms.rows) : sum;
+    for (auto &sum : sums.values) sum = op == TCCL_AVG ? sum / (typename N::Sum)terms.rows : sum;
     terms.table[column] = narrow(sums);
+  }
+}
+
+/* Element by element, since wide sums of a whole vector would not fit the registers. */
+template <typename Integer, typename Vector>
+TCCL_INLINE void average_integers(const Terms<Vector> &terms) {
+  TCCL_ROLLED
+  for (unsigned column = terms.first_column; column < terms.columns;
+       column += terms.column_stride) {
+    TCCL_ROLLED
+    for (unsigned at = 0; at < sizeof(Vector); at += sizeof(Integer)) {
+      tccl_wide_sum sum = {};
+      Integer element = 0;
+      TCCL_ROLLED
+      for (unsigned row = 0; row < terms.rows; row++) {
+        memcpy(&element, (char *)&terms.table[row * terms.row_stride + column] + at,
+               sizeof element);
+        tccl_add_wide(&sum, (uint64_t)element, std::is_signed_v<Integer>);
+      }
+      element = (Integer)tccl_divide_wide(sum, terms.rows);
+      memcpy((char *)&terms.table[column] + at, &element, sizeof element);
+    }
+  }
+}
+
+template <typename N, tccl_op op, typename Vector>
+TCCL_INLINE void fold_if_defined(const Terms<Vector> &terms) {
+  if constexpr (N::has_bits && op == TCCL_AVG) {
+    average_integers<typename N::Stored>(terms);
+  } else if constexpr (N::has_bits || op < TCCL_BAND) {
+    fold_columns<N, op>(terms);
   }
 }
 
 template <typename N, typename Vector>
 TCCL_INLINE void fold_numbers(unsigned op, const Terms<Vector> &terms) {
-#define TCCL_OP_CASE(OP)                                                                   \
-  case TCCL_##OP:                                                                          \
-    if constexpr (N::has_bits || TCCL_##OP < TCCL_BAND) fold_columns<N, TCCL_##OP>(terms); \
+#define TCCL_OP_CASE(OP)                  \
+  case TCCL_##OP:                         \
+    fold_if_defined<N, TCCL_##OP>(terms); \
     break;
   switch (op) {
     TCCL_OPS(TCCL_OP_CASE)

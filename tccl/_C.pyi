@@ -17,6 +17,8 @@ class Tuning:
     def __init__(self, source: str, hardware: str, rows: Sequence[_Row], /) -> None: ...
 
 class Options(c10d.Backend.Options):
+    _job: int
+    _host_only: bool
     _tunings: list[Tuning]
     _nccl: c10d.ProcessGroupNCCL.Options | None
     def __init__(self, **settings: int | str) -> None: ...

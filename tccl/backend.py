@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
@@ -11,14 +12,33 @@ from tccl.extension import _C
 from tccl.tune import files
 
 
+# A later default group may have other processes under the same ranks, so each is a job of its own.
+_jobs = 0
+
+
 def create(group: c10d._DistributedBackendOptions, pg_options: object) -> _C.Backend:
     """Join a new group, as `init_process_group` and `new_group` ask."""
     options = translate(pg_options)
     options._timeout = group.timeout
     options.group_name = group.group_id
-    # torch leaves the default group's list empty.
+    options._job = _job_of(group)
     options.global_ranks_in_group = group.global_ranks_in_group or list(range(group.group_size))
     return _C.Backend(group.store, group.group_rank, group.group_size, options)
+
+
+def _job_of(group: c10d._DistributedBackendOptions) -> int:
+    """torch lists no ranks for the default group, nor for one with processes from outside it."""
+    global _jobs
+    if not dist.is_initialized():
+        _jobs += 1
+        return _jobs
+    world = dist.distributed_c10d._get_default_group()
+    if not group.global_ranks_in_group:
+        return 0
+    try:
+        return backend_of(world).options._job
+    except ValueError:  # The default group has another backend.
+        return 0
 
 
 def named(group_name: str) -> _C.Backend:
@@ -30,6 +50,7 @@ def translate(pg_options: object) -> _C.Options:
     """Return new tccl options that say what the user's `pg_options` and tuning files say."""
     options = _copy_settings(pg_options)
     options._tunings = files.find()
+    options._host_only = torch.cuda.device_count() == 0
     return options
 
 

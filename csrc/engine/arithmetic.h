@@ -4,7 +4,6 @@
  *   tccl_widen_name   stored value -> accumulator
  *   tccl_scale_name   PREMUL_SUM's term
  *   tccl_fold_name    accumulator and term -> accumulator
- *   tccl_divide_name  AVG's last step
  *   tccl_narrow_name  accumulator -> stored value, rounded to nearest even
  */
 #ifndef TCCL_ENGINE_ARITHMETIC_H
@@ -27,7 +26,7 @@
 TCCL_NO_CONVERSION(float32, float, float)
 TCCL_NO_CONVERSION(float64, double, double)
 
-/* MIN and MAX skip a NaN, and put -0 below +0. */
+/* MIN and MAX pass a NaN on, and put -0 below +0. */
 #define TCCL_ARITHMETIC_FLOAT(name, stored, type)                                              \
   TCCL_INLINE type tccl_scale_##name(type term, double factor) { return term * (type)factor; } \
   TCCL_INLINE type tccl_fold_##name(tccl_op op, type a, type b) {                              \
@@ -35,9 +34,9 @@ TCCL_NO_CONVERSION(float64, double, double)
       case TCCL_PRODUCT:                                                                       \
         return a * b;                                                                          \
       case TCCL_MIN:                                                                           \
-        return isnan(b) || a < b || (a == b && signbit(a)) ? a : b;                            \
+        return isnan(a) || a < b || (a == b && signbit(a)) ? a : b;                            \
       case TCCL_MAX:                                                                           \
-        return isnan(b) || a > b || (a == b && signbit(b)) ? a : b;                            \
+        return isnan(a) || a > b || (a == b && signbit(b)) ? a : b;                            \
       default:                                                                                 \
         return a + b;                                                                          \
     }                                                                                          \
@@ -68,12 +67,31 @@ TCCL_NO_CONVERSION(float64, double, double)
     }                                                             \
   }
 
-#define TCCL_ARITHMETIC(NAME, name, stored, type, kind)                                            \
-  TCCL_ARITHMETIC_##kind(name, stored, type) TCCL_INLINE type tccl_divide_##name(type sum,         \
-                                                                                 unsigned terms) { \
-    return (type)(sum / (type)terms);                                                              \
-  }
+#define TCCL_ARITHMETIC(NAME, name, stored, type, kind) TCCL_ARITHMETIC_##kind(name, stored, type)
 
 TCCL_NUMBER_TYPES(TCCL_ARITHMETIC)
+
+/* The exact sum of the integers that AVG divides: high * 2^32 + low. Start it as all zeros. */
+typedef struct tccl_wide_sum {
+  int64_t high;
+  uint64_t low;
+} tccl_wide_sum;
+
+/* A signed `term` is given with its sign extended. */
+TCCL_INLINE void tccl_add_wide(tccl_wide_sum *sum, uint64_t term, bool is_signed) {
+  sum->high += is_signed ? (int64_t)term >> 32 : (int64_t)(term >> 32);
+  sum->low += (uint32_t)term;
+}
+
+/* Truncates towards zero. The quotient fits the terms' type. */
+TCCL_INLINE uint64_t tccl_divide_wide(tccl_wide_sum sum, unsigned terms) {
+  int64_t high = sum.high + (int64_t)(sum.low >> 32);
+  uint32_t low = (uint32_t)sum.low;
+  bool negative = high < 0;
+  uint64_t upper = negative ? (uint64_t)-high - (low != 0) : (uint64_t)high;
+  uint64_t lower = upper % terms << 32 | (negative ? 0 - low : low);
+  uint64_t magnitude = (upper / terms << 32) + lower / terms;
+  return negative ? 0 - magnitude : magnitude;
+}
 
 #endif

@@ -89,6 +89,8 @@ typedef struct tccl_control {
   uint64_t seals[TCCL_MAX_RANKS][TCCL_CHANNEL_LANES][TCCL_CHANNEL_SLOTS];
   uint64_t drained[TCCL_MAX_RANKS][TCCL_CHANNEL_LANES][TCCL_CHANNEL_SLOTS]; /* our pieces, so far */
   uint64_t message_tags[TCCL_MAX_RANKS][TCCL_CHANNEL_SLOTS]; /* on the CPU, which has one lane */
+  uint64_t barriers[TCCL_MAX_RANKS];                         /* entered on the host, ever */
+  uint64_t calls_before_barrier[2][TCCL_MAX_RANKS];          /* by the barrier's parity */
   alignas(TCCL_CUT_BYTES) uint64_t verdict;
   alignas(TCCL_CUT_BYTES) uint32_t doorbell; /* where the CPU engine sleeps */
 } tccl_control;

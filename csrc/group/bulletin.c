@@ -1,8 +1,12 @@
 #include "group/bulletin.h"
 
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
+#include "group/describe.h"
 #include "group/failure.h"
 
 /* The version comes first in every release, so that any two can name each other. */
@@ -14,7 +18,7 @@ typedef struct posting {
 
 static tccl_text key_of(const tccl_step *step, unsigned rank) {
   tccl_text key = {""};
-  tccl_append(&key, "%s/%u", step->name, rank);
+  tccl_append(&key, "%s/%" PRIx64 "/%u", step->name, step->group->key, rank);
   return key;
 }
 
@@ -24,6 +28,107 @@ static char *record_of(const tccl_step *step, unsigned rank) {
 
 static tccl_status fail_on_store(const tccl_step *step) {
   return tccl_spread_failure(step->group, tccl_error(TCCL_FAILED, "the store cannot be reached"));
+}
+
+/* 0 if there is none. */
+static tccl_status get_word(const tccl_step *step, const char *name, uint64_t number,
+                            uint64_t *word) {
+  const tccl_store *store = &step->group->config.store;
+  tccl_text key = {""};
+  tccl_append(&key, "%s/%" PRIx64, name, number);
+  *word = 0;
+  bool reached = store->get(store->context, key.chars, word, sizeof *word, &(size_t){0});
+  return reached ? TCCL_OK : fail_on_store(step);
+}
+
+static tccl_status set_word(const tccl_step *step, const char *name, uint64_t number,
+                            uint64_t word) {
+  const tccl_store *store = &step->group->config.store;
+  tccl_text key = {""};
+  tccl_append(&key, "%s/%" PRIx64, name, number);
+  return store->set(store->context, key.chars, &word, sizeof word) ? TCCL_OK : fail_on_store(step);
+}
+
+static tccl_status ask_for_key(tccl_step *step, uint64_t nonce) {
+  tccl_group *group = step->group;
+  tccl_host_wait wait = {.group = group};
+  TCCL_TRY(set_word(step, "hello", group->rank, nonce));
+  for (;;) {
+    TCCL_TRY(get_word(step, "welcome", nonce, &group->key));
+    if (group->key) return TCCL_OK;
+    if (step->watch) step->watch(step, NULL);
+    TCCL_TRY(tccl_await_set_up(&wait, tccl_rank_bit(0)));
+  }
+}
+
+/* The nonce is read first. A rank that has already gone on to its next group has posted by then,
+ * and so is not given this group's key again. */
+static tccl_status welcome(const tccl_step *step, unsigned rank, uint64_t *answered, bool *posted) {
+  const tccl_store *store = &step->group->config.store;
+  uint64_t nonce = 0;
+  size_t bytes = 0;
+  TCCL_TRY(get_word(step, "hello", rank, &nonce));
+  if (!store->get(store->context, key_of(step, rank).chars, &(char){0}, 1, &bytes)) {
+    return fail_on_store(step);
+  }
+  *posted = bytes != 0;
+  if (*posted || !nonce || nonce == *answered) return TCCL_OK;
+  *answered = nonce;
+  return set_word(step, "welcome", nonce, step->group->key);
+}
+
+/* A mask cannot name the ranks of a group that is too large to be served. */
+static tccl_status await_in_large_group(tccl_host_wait *wait, unsigned rank) {
+  if (!tccl_timed_out(wait)) return tccl_await_set_up(wait, 0);
+  tccl_text cause = {"set-up: "};
+  tccl_describe_timeout(wait->group->timeout_ns, &cause);
+  tccl_append(&cause, "rank %u", rank);
+  return tccl_fail_alike(wait->group, cause.chars);
+}
+
+static tccl_status welcome_all(tccl_step *step, uint64_t *answered) {
+  const uint64_t has_posted = 2; /* nonces are odd */
+  tccl_group *group = step->group;
+  tccl_host_wait wait = {.group = group};
+  for (;;) {
+    uint32_t awaited = 0;
+    unsigned lowest = 0;
+    for (unsigned rank = group->ranks - 1; rank; rank--) {
+      bool posted = answered[rank] == has_posted;
+      if (!posted) TCCL_TRY(welcome(step, rank, &answered[rank], &posted));
+      if (posted) answered[rank] = has_posted;
+      if (!posted) lowest = rank;
+      if (!posted && rank < TCCL_MAX_RANKS) awaited |= tccl_rank_bit(rank);
+    }
+    if (!lowest) return TCCL_OK;
+    if (step->watch) step->watch(step, NULL);
+    TCCL_TRY(group->ranks > TCCL_MAX_RANKS ? await_in_large_group(&wait, lowest)
+                                           : tccl_await_set_up(&wait, awaited));
+  }
+}
+
+static tccl_status lead(tccl_step *step) {
+  uint64_t *answered = calloc(step->group->ranks, sizeof *answered);
+  if (!answered) return tccl_system_error("allocating the list of ranks");
+  tccl_status status = welcome_all(step, answered);
+  free(answered);
+  return status;
+}
+
+tccl_status tccl_post_first(tccl_step *step, tccl_status own) {
+  tccl_group *group = step->group;
+  tccl_text trouble = {""};
+  tccl_append(&trouble, "%s", tccl_last_error());
+  uint64_t nonce = 0;
+  if (getrandom(&nonce, sizeof nonce, 0) < 0) return tccl_system_error("making a key");
+  nonce |= 1;
+  if (group->rank) {
+    TCCL_TRY(ask_for_key(step, nonce));
+  } else {
+    group->key = nonce;
+  }
+  TCCL_TRY(tccl_post(step, own ? tccl_error(own, "%s", trouble.chars) : TCCL_OK));
+  return group->rank ? TCCL_OK : lead(step);
 }
 
 tccl_status tccl_post(const tccl_step *step, tccl_status own) {

@@ -18,6 +18,11 @@ typedef struct tccl_step {
 /* Posts this rank's record, or the last error if `own` is not TCCL_OK. */
 tccl_status tccl_post(const tccl_step *step, tccl_status own);
 
+/* The same for a group's first step. The store may hold what earlier groups have left, so all
+ * records go under a new, random key. Each rank asks rank 0 for it with a nonce, which no old
+ * answer fits. Rank 0 returns once all have posted. */
+tccl_status tccl_post_first(tccl_step *step, tccl_status own);
+
 /* Waits for the records of `ranks`. An error among them fails the group, alike on every rank. */
 tccl_status tccl_collect(tccl_step *step, uint32_t ranks);
 

@@ -37,6 +37,7 @@ tccl_status tccl_group_counters(tccl_group *group, void *context,
   const tccl_side *cuda = &group->sides[TCCL_CUDA_SIDE];
   visitor to = {context, visit};
   counter_words sum = {.words = {0}};
+  TCCL_TRY(tccl_require_own(group));
   TCCL_TRY(add_side(&group->sides[TCCL_HOST_SIDE], &sum));
   if (group->cuda_device != TCCL_HOST) TCCL_TRY(add_side(cuda, &sum));
 

@@ -59,6 +59,7 @@ void tccl_remember(tccl_group *group, tccl_record record) {
 void tccl_group_history(tccl_group *group, void *context,
                         void (*visit)(void *context, const char *description)) {
   tccl_record records[TCCL_HISTORY_LENGTH];
+  if (tccl_is_inherited(group)) return;
   pthread_mutex_lock(&group->history.lock);
   uint64_t count = group->history.count;
   memcpy(records, group->history.records, sizeof records);
@@ -183,10 +184,7 @@ static void describe_cause(const tccl_side *side, uint64_t verdict, tccl_text *t
       tccl_describe_gone(culprits, text);
       break;
     case TCCL_OVERLAP:
-      tccl_append(text,
-                  "rank %u ran two calls of the group at once; a graph's replay must not overlap "
-                  "another replay or a later eager call",
-                  rank);
+      tccl_append(text, "rank %u ran two calls of the group at once", rank);
       break;
     case TCCL_SUSPENDED:
       tccl_append(text, "rank %u replayed a graph while the group was suspended", rank);

@@ -10,6 +10,8 @@
 #define INTERRUPT_PERIOD_NS (50 * TCCL_MS_NS)
 #define KERNELS_GRACE_NS (500 * TCCL_MS_NS)
 
+static _Atomic uint32_t absences_caught;
+
 static _Atomic uint64_t *atomic_word(uint64_t *word) { return (_Atomic uint64_t *)word; }
 
 static void append_call(void *list, const char *description) {
@@ -28,6 +30,7 @@ void tccl_fail_here(tccl_group *group, uint64_t verdict, const char *cause) {
       tccl_append(&failure->message, "\nThe last calls of this rank (%u): %s", group->rank,
                   calls.chars);
     }
+    failure->verdict = verdict;
     failure->failed_ns = tccl_now_ns();
     failure->failed = true;
     for (unsigned s = 0; s < TCCL_SIDE_COUNT; s++) {
@@ -52,11 +55,12 @@ static void fail_as_rank(tccl_group *group, const char *deed, const char *detail
   tccl_text cause = {""};
   tccl_append(&cause, "rank %u %s%s", group->rank, deed, detail);
   /* An engine's unread report came first, and may be why this rank gives up. */
-  (void)tccl_failure_of(group);
+  (void)tccl_group_failure(group);
   spread(group, tccl_verdict(TCCL_HOST_FAILURE, group->rank, 0), cause.chars);
 }
 
 void tccl_group_abort(tccl_group *group) {
+  if (tccl_is_inherited(group)) return;
   fail_as_rank(group, "aborted the group", "");
   group->failure.collected = true;
 }
@@ -97,16 +101,41 @@ bool tccl_adopt_reports(tccl_group *group) {
   return true;
 }
 
-const char *tccl_failure_of(tccl_group *group) {
+const char *tccl_group_failure(tccl_group *group) {
+  if (tccl_is_inherited(group)) return NULL;
   while (!tccl_adopt_reports(group)) tccl_sleep_ns(TCCL_MS_NS);
   return group->failure.failed ? group->failure.message.chars : NULL;
 }
 
+/* Whether a rank has died, stalled or given up. That fails every group that it is in. */
+static bool is_absence(uint64_t verdict) {
+  tccl_cause cause = tccl_cause_of(verdict);
+  return cause == TCCL_GONE || cause == TCCL_TIMEOUT || cause == TCCL_HOST_FAILURE;
+}
+
 tccl_status tccl_group_check(tccl_group *group) {
-  const char *message = tccl_failure_of(group);
+  TCCL_TRY(tccl_require_own(group));
+  const char *message = tccl_group_failure(group);
   if (!message) return TCCL_OK;
-  group->failure.collected = true;
+  uint64_t verdict = group->failure.verdict;
+  bool own_doing = verdict == tccl_verdict(TCCL_HOST_FAILURE, group->rank, 0) && !group->gone;
+  if (!atomic_exchange(&group->failure.collected, true) && is_absence(verdict) && !own_doing) {
+    absences_caught++;
+  }
   return tccl_error(TCCL_FAILED, "%s", message);
+}
+
+void tccl_note_call(tccl_group *group) {
+  atomic_store_explicit(&group->failure.absences_caught, absences_caught, memory_order_relaxed);
+}
+
+bool tccl_take_uncollected(tccl_group *group) {
+  tccl_failure *failure = &group->failure;
+  if (!failure->failed || !group->options.exit_after_s || !group->config.uncollected) return false;
+  bool ended_call =
+      failure->ended_host_call || *atomic_word(&group->sides[TCCL_CUDA_SIDE].mailbox->verdict);
+  bool known = is_absence(failure->verdict) && failure->absences_caught != absences_caught;
+  return ended_call && !known && !atomic_exchange(&failure->collected, true);
 }
 
 void tccl_mark_gone(tccl_group *group, uint32_t ranks) {
@@ -123,7 +152,9 @@ void tccl_poll_interrupt(tccl_host_wait *wait) {
   if (now_ns - wait->polled_ns < INTERRUPT_PERIOD_NS || wait->interrupted) return;
   wait->polled_ns = now_ns;
   wait->interrupted = config->interrupted && config->interrupted(config->context);
-  if (wait->interrupted) fail_as_rank(wait->group, "was interrupted", "");
+  if (!wait->interrupted) return;
+  fail_as_rank(wait->group, "was interrupted", "");
+  wait->group->failure.collected = true;
 }
 
 void tccl_doze(tccl_host_wait *wait) {
@@ -137,11 +168,15 @@ bool tccl_outlasts_failure(tccl_host_wait *wait) {
   return tccl_now_ns() - wait->saw_failure_ns > KERNELS_GRACE_NS;
 }
 
+bool tccl_timed_out(const tccl_host_wait *wait) {
+  return wait->began_ns && tccl_now_ns() - wait->began_ns > wait->group->timeout_ns;
+}
+
 tccl_status tccl_await_set_up(tccl_host_wait *wait, uint32_t awaited) {
   tccl_group *group = wait->group;
   uint32_t gone = wait->gone & awaited; /* as of before the poll, which saw all that they sent */
   wait->gone = group->gone;
-  if (gone || (wait->began_ns && tccl_now_ns() - wait->began_ns > group->timeout_ns)) {
+  if (gone || tccl_timed_out(wait)) {
     tccl_text cause = {"set-up: "};
     if (gone) {
       tccl_describe_gone(gone, &cause);

@@ -20,8 +20,11 @@ tccl_status tccl_fail_alike(tccl_group *group, const char *cause);
 /* Turns an engine's report into the group's failure. False if there is a report still to turn. */
 bool tccl_adopt_reports(tccl_group *group);
 
-/* The group's message, or NULL if it has not failed. Does not count as collecting it. */
-const char *tccl_failure_of(tccl_group *group);
+/* At the start of each call. A peer's absence that was caught before it does not excuse it. */
+void tccl_note_call(tccl_group *group);
+
+/* True once, if the failure has ended a call of this rank and the caller must be told of it. */
+bool tccl_take_uncollected(tccl_group *group);
 
 /* Those ranks will never answer. */
 void tccl_mark_gone(tccl_group *group, uint32_t ranks);
@@ -43,6 +46,8 @@ void tccl_doze(tccl_host_wait *wait);
 /* Whether the wait has gone on for a while since the group failed. The group's own kernels have
  * ended by then, unless they are queued behind other work, which may never end. */
 bool tccl_outlasts_failure(tccl_host_wait *wait);
+
+bool tccl_timed_out(const tccl_host_wait *wait);
 
 /* Dozes after a poll that found `awaited` ranks missing during set-up, or ends the wait. */
 tccl_status tccl_await_set_up(tccl_host_wait *wait, uint32_t awaited);

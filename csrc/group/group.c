@@ -52,7 +52,9 @@ static tccl_status initialize(tccl_group *group, const tccl_group_config *config
                  config->name ? config->name : "");
   group->rank = (unsigned)config->rank;
   group->ranks = (unsigned)config->ranks;
-  group->creator = getpid();
+  tccl_prepare_for_forks();
+  group->forks = tccl_forks;
+  tccl_note_call(group);
   group->cuda_device = TCCL_HOST;
   pthread_mutex_init(&group->set_up_lock, NULL);
   pthread_mutex_init(&group->failure.lock, NULL);
@@ -72,7 +74,7 @@ static tccl_status initialize(tccl_group *group, const tccl_group_config *config
   return tccl_group_set_timeout(group, config->timeout_ms);
 }
 
-static void release(tccl_group *group) {
+static void release(tccl_group *group, bool was_made, bool quiet) {
   tccl_queue_destroy(group);
   tccl_post_office_destroy(group);
   if (group->served) {
@@ -80,7 +82,10 @@ static void release(tccl_group *group) {
     tccl_send_accounts(group, TCCL_NOTE_LEAVING);
     tccl_service_remove(group);
   }
-  tccl_cuda_close(group);
+  if (was_made && tccl_take_uncollected(group)) {
+    group->config.uncollected(group->config.context, group->failure.message.chars);
+  }
+  tccl_cuda_close(group, quiet);
   tccl_host_close(group);
   tccl_tunings_free(group);
   free(group->sides[TCCL_HOST_SIDE].mailbox);
@@ -116,7 +121,7 @@ tccl_status tccl_group_create(const tccl_group_config *config, tccl_group **grou
   tccl_status status = initialize(created, &known);
   if (!status) status = set_up(created, &known);
   if (status) {
-    release(created);
+    release(created, false, false);
   } else {
     *group = created;
   }
@@ -133,6 +138,7 @@ static bool collectives_idle(tccl_group *group) {
 }
 
 bool tccl_group_busy(tccl_group *group) {
+  if (tccl_is_inherited(group)) return false;
   return !tccl_queue_idle(group) || !tccl_post_office_idle(group) || !tccl_cuda_idle(group, true) ||
          tccl_cuda_captured(group);
 }
@@ -161,6 +167,7 @@ static void explain_delay(ending *end) {
 /* Returns whether the group's GPU memory can be freed without a wait. */
 static bool await_calls(tccl_group *group) {
   ending end = {.wait = {.group = group}};
+  tccl_post_office_await_all(group);
   while (!tccl_queue_idle(group) || !tccl_post_office_idle(group) ||
          !(tccl_cuda_idle(group, true) || tccl_outlasts_failure(&end.wait))) {
     tccl_doze(&end.wait);
@@ -175,14 +182,15 @@ static bool await_calls(tccl_group *group) {
 }
 
 void tccl_group_destroy(tccl_group *group) {
-  if (!group || group->creator != getpid()) return;
+  if (!group || tccl_is_inherited(group)) return;
   bool quiet = await_calls(group);
   bool mapped_memory = group->cuda_device != TCCL_HOST || group->one_process;
-  release(group);
+  release(group, true, quiet);
   if (mapped_memory && quiet) tccl_memory_trim_if_idle();
 }
 
 tccl_status tccl_group_synchronize(tccl_group *group) {
+  TCCL_TRY(tccl_require_own(group));
   tccl_host_wait wait = {.group = group};
   while (!tccl_queue_idle(group) ||
          !(tccl_cuda_idle(group, false) || tccl_outlasts_failure(&wait))) {
@@ -194,6 +202,7 @@ tccl_status tccl_group_synchronize(tccl_group *group) {
 /* Settles, without asking any peer, what the rendezvous already showed. */
 static tccl_status check_cuda_side(tccl_group *group) {
   tccl_side *side = &group->sides[TCCL_CUDA_SIDE];
+  TCCL_TRY(tccl_require_own(group));
   if (!group->without_cuda && group->served) return tccl_group_check(group);
   pthread_mutex_lock(&group->set_up_lock);
   if (side->state == TCCL_SIDE_CLOSED) {
@@ -218,6 +227,8 @@ tccl_status tccl_group_connect(tccl_group *group, int peer, int device, void *st
   TCCL_TRY(tccl_check_peer(group, peer));
   return tccl_cuda_connect(group, (unsigned)peer, device, stream);
 }
+
+uint64_t tccl_group_id(const tccl_group *group) { return group->key; }
 
 int tccl_group_device(const tccl_group *group) { return group->cuda_device; }
 

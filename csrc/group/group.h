@@ -23,7 +23,7 @@ typedef enum tccl_side_state {
 
 /* What a rank has posted on one side, outside graphs. See ledger.h. */
 typedef struct tccl_ledger {
-  _Atomic uint64_t collectives, from_anyone;
+  _Atomic uint64_t collectives, barriers, from_anyone;
   _Atomic uint64_t messages[2][TCCL_MAX_RANKS]; /* by direction (1 to send) and peer */
   _Atomic bool captured_messages;               /* ever */
   tccl_account final[TCCL_MAX_RANKS];           /* of the closing ranks; the watchdog's */
@@ -60,9 +60,11 @@ typedef struct tccl_side {
 typedef struct tccl_failure {
   pthread_mutex_t lock;
   _Atomic bool failed, collected;
-  tccl_text message;      /* written before `failed` says so */
-  uint64_t failed_ns;     /* likewise */
-  uint64_t first_seen_ns; /* of an engine's report that is not yet in words */
+  _Atomic bool ended_host_call;     /* or a message that was awaited */
+  _Atomic uint32_t absences_caught; /* by the process, as of the group's last call */
+  tccl_text message;                /* written before `failed` says so */
+  uint64_t verdict, failed_ns;      /* likewise */
+  uint64_t first_seen_ns;           /* of an engine's report that is not yet in words */
 } tccl_failure;
 
 /* A call or a message, as far as it can be put into words. */
@@ -87,17 +89,17 @@ struct tccl_group {
   tccl_group_config config; /* its name, settings and job ranks are for set-up alone */
   char name[96];            /* "tccl group 3" */
   unsigned rank, ranks;
-  bool local;  /* whether it is a rank of a tccl_local_group; set before the CUDA side opens */
-  int creator; /* the process, which a forked child is not */
+  bool local;     /* whether it is a rank of a tccl_local_group; set before the CUDA side opens */
+  unsigned forks; /* as tccl_forks stood when it was made */
   tccl_options options;
   _Atomic uint64_t timeout_ns;
   _Atomic uint64_t pinned; /* a packed tccl_configuration, or 0 */
 
   /* Set by the rendezvous. */
-  uint64_t key; /* the same on all ranks, and on no other group */
+  uint64_t key; /* the same on all ranks, and on no other group; 0 until rank 0 has told it */
   tccl_link links[TCCL_MAX_RANKS];
   int64_t job_ranks[TCCL_MAX_RANKS]; /* -1 if unknown */
-  bool one_process;
+  bool one_process, host_only;
   struct tccl_kept_tuning *tunings;
   uint32_t tuned_apart;  /* the ranks whose tunings are not rank 0's */
   uint32_t without_cuda; /* the ranks whose build has no Hopper engine */
@@ -108,7 +110,7 @@ struct tccl_group {
   uint32_t closing; /* or gone after a destroy; the watchdog's */
 
   tccl_side sides[TCCL_SIDE_COUNT];
-  struct tccl_host_queue *queue;
+  struct tccl_host_queue *queue, *barriers;
   struct tccl_post_office *post;
   pthread_mutex_t set_up_lock; /* of the CUDA side */
   struct tccl_cuda *cuda;      /* these two are set once that side has its memory */
@@ -121,10 +123,24 @@ struct tccl_group {
   LIST_ENTRY(tccl_group) link;
 };
 
+/* How many forks lie between this process and the first that made a group. */
+extern unsigned tccl_forks;
+
+/* A forked child has none of the group's threads, and must not speak for its parent. */
+static inline bool tccl_is_inherited(const tccl_group *group) { return group->forks != tccl_forks; }
+
+static inline tccl_status tccl_require_own(const tccl_group *group) {
+  TCCL_REQUIRE(!tccl_is_inherited(group), "%s belongs to the process that this one was forked from",
+               group->name);
+  return TCCL_OK;
+}
+
 /* A caller's config, which may be of another version, as this version has it. */
 tccl_status tccl_read_config(const tccl_group_config *config, tccl_group_config *known);
 
+/* None in a group that is too large to be served. */
 static inline uint32_t tccl_peers_of(const tccl_group *group) {
+  if (group->ranks > TCCL_MAX_RANKS) return 0;
   return tccl_all_ranks(group->ranks) & ~tccl_rank_bit(group->rank);
 }
 

@@ -22,9 +22,9 @@ void tccl_count_message(tccl_side *side, const tccl_message *message) {
 
 static tccl_account account_with(const tccl_side *side, unsigned peer) {
   const tccl_ledger *ledger = &side->ledger;
-  return (tccl_account){ledger->collectives, ledger->messages[true][peer],
-                        ledger->messages[false][peer], ledger->from_anyone,
-                        ledger->captured_messages};
+  return (tccl_account){ledger->collectives,          ledger->barriers,
+                        ledger->messages[true][peer], ledger->messages[false][peer],
+                        ledger->from_anyone,          ledger->captured_messages};
 }
 
 void tccl_send_accounts(const tccl_group *group, tccl_note_kind kind) {
@@ -51,7 +51,7 @@ static bool exceeds(uint64_t posted, uint64_t final) {
 
 /* What of `own` can never be met, or NULL. */
 static const char *unmet_part(tccl_account own, tccl_account final) {
-  if (own.collectives > final.collectives) return "a collective";
+  if (own.collectives > final.collectives || own.barriers > final.barriers) return "a collective";
   if (own.captured_messages || final.captured_messages) return NULL;
   if (exceeds(own.received, final.sent)) return "a recv";
   bool unreceived = final.from_anyone

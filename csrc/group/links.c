@@ -1,8 +1,10 @@
 #include "group/links.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -11,12 +13,20 @@
 #include "base/text.h"
 #include "group/sockets.h"
 
-enum { MAX_STRANGERS = TCCL_MAX_LINKS, SEND_TRIES = 1000 };
+enum { MAX_STRANGERS = TCCL_MAX_LINKS };
+
+/* A note that its socket had no room for. */
+typedef struct unsent {
+  struct unsent *next;
+  tccl_note note;
+  int descriptor;
+} unsent;
 
 /* A vacant link's process is 0. */
 typedef struct link_state {
   uint64_t process;
   int incoming, outgoing;
+  unsent *first, *last;
 } link_state;
 
 static struct {
@@ -124,15 +134,52 @@ uint64_t tccl_link_process(unsigned index) {
   return process;
 }
 
-void tccl_link_send(uint64_t process, const tccl_note *note, int descriptor) {
-  for (unsigned tries = 0; process && tries < SEND_TRIES; tries++) {
-    pthread_mutex_lock(&all.lock);
-    const link_state *link = find(process);
-    bool full = link && send_note(link->outgoing, note, descriptor) < 0 && errno == EAGAIN;
-    pthread_mutex_unlock(&all.lock);
-    if (!full) return;
-    tccl_sleep_ns(TCCL_MS_NS);
+/* True if the note has left, or never will because its process is dead. */
+static bool try_to_send(const link_state *link, const tccl_note *note, int descriptor) {
+  return send_note(link->outgoing, note, descriptor) >= 0 ||
+         (errno != EAGAIN && errno != ETOOMANYREFS && errno != ENOBUFS && errno != ENOMEM);
+}
+
+static void drop_first(link_state *link) {
+  unsent *first = link->first;
+  link->first = first->next;
+  tccl_close(&first->descriptor);
+  free(first);
+}
+
+static void send_backlog(link_state *link) {
+  while (link->first && try_to_send(link, &link->first->note, link->first->descriptor)) {
+    drop_first(link);
   }
+}
+
+/* Without a spare descriptor the note goes bare, and its reader answers that it cannot map it. */
+static bool add_to_backlog(link_state *link, const tccl_note *note, int descriptor) {
+  unsent *added = malloc(sizeof *added);
+  if (!added) return false;
+  *added = (unsent){NULL, *note, descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0)};
+  *(link->first ? &link->last->next : &link->first) = added;
+  link->last = added;
+  return true;
+}
+
+void tccl_link_send(uint64_t process, const tccl_note *note, int descriptor) {
+  for (bool taken = !process; !taken;) {
+    pthread_mutex_lock(&all.lock);
+    link_state *link = find(process);
+    if (link) send_backlog(link);
+    taken = !link || (!link->first && try_to_send(link, note, descriptor)) ||
+            add_to_backlog(link, note, descriptor);
+    pthread_mutex_unlock(&all.lock);
+    if (!taken) tccl_sleep_ns(TCCL_MS_NS);
+  }
+}
+
+static void close_link(link_state *link) {
+  tccl_close(&link->incoming);
+  tccl_close(&link->outgoing);
+  while (link->first) drop_first(link);
+  link->process = 0;
 }
 
 static void greet(int *stranger) {
@@ -188,9 +235,7 @@ static void serve_link(const tccl_link_handlers *handlers, unsigned index, bool 
   if (!hung_up) return;
   handlers->death(link);
   pthread_mutex_lock(&all.lock);
-  tccl_close(&all.links[index].incoming);
-  tccl_close(&all.links[index].outgoing);
-  all.links[index].process = 0;
+  close_link(&all.links[index]);
   pthread_mutex_unlock(&all.lock);
 }
 
@@ -214,6 +259,7 @@ void tccl_links_serve(const tccl_link_handlers *handlers, int wait_ms) {
   for (unsigned s = 0; s < MAX_STRANGERS; s++) watch(&list, all.strangers[s], -1);
   for (int l = 0; l < TCCL_MAX_LINKS; l++) {
     if (!all.links[l].process) continue;
+    send_backlog(&all.links[l]);
     watch(&list, all.links[l].incoming, l);
     watch(&list, all.links[l].outgoing, l);
   }
@@ -230,14 +276,16 @@ void tccl_links_serve(const tccl_link_handlers *handlers, int wait_ms) {
   }
 }
 
+void tccl_links_lock(void) { pthread_mutex_lock(&all.lock); }
+void tccl_links_unlock(void) { pthread_mutex_unlock(&all.lock); }
+
 void tccl_links_disown(void) {
+  pthread_mutex_unlock(&all.lock);
   if (!all.own.process) return;
   close(all.listener);
   for (unsigned s = 0; s < MAX_STRANGERS; s++) tccl_close(&all.strangers[s]);
   for (unsigned l = 0; l < TCCL_MAX_LINKS; l++) {
-    if (!all.links[l].process) continue;
-    tccl_close(&all.links[l].incoming);
-    tccl_close(&all.links[l].outgoing);
+    if (all.links[l].process) close_link(&all.links[l]);
   }
   memset(&all, 0, sizeof all);
   pthread_mutex_init(&all.lock, NULL);

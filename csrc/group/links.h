@@ -36,7 +36,7 @@ typedef enum tccl_note_kind {
 
 /* One side of a rank's ledger, as far as it concerns one peer. */
 typedef struct tccl_account {
-  uint64_t collectives, sent, received, from_anyone;
+  uint64_t collectives, barriers, sent, received, from_anyone;
   bool captured_messages;
 } tccl_account;
 
@@ -85,11 +85,15 @@ tccl_status tccl_link_heard(uint64_t process, bool *heard);
 /* The process on a link, or 0. */
 uint64_t tccl_link_process(unsigned index);
 
-/* `descriptor` may be -1, and stays the caller's. A note to a dead process is dropped, and so is
- * one to a process that has read nothing for a second. */
+/* `descriptor` may be -1, and stays the caller's. Notes arrive in order, however long the peer
+ * takes to read them. Only one to a dead process is dropped. */
 void tccl_link_send(uint64_t process, const tccl_note *note, int descriptor);
 
-/* In a forked child, whose copies of the sockets would hide its parent's death. */
+/* Before a fork, and after it in the parent. */
+void tccl_links_lock(void);
+void tccl_links_unlock(void);
+
+/* After it in the child, whose copies of the sockets would hide its parent's death. */
 void tccl_links_disown(void);
 
 #endif

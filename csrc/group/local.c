@@ -34,6 +34,7 @@ static tccl_status set_up_rank(founding *all, unsigned rank) {
   if (rank) {
     config.interrupted = NULL;
     config.uncollected = NULL;
+    config.uncollected_replay = NULL;
   }
   TCCL_TRY(tccl_group_create(&config, &local->ranks[rank]));
   local->ranks[rank]->local = true;
@@ -103,7 +104,7 @@ tccl_group *tccl_local_rank(const tccl_local_group *local, int rank) {
 }
 
 void tccl_local_destroy(tccl_local_group *local) {
-  if (!local) return;
+  if (!local || (local->ranks[0] && tccl_is_inherited(local->ranks[0]))) return;
   for (unsigned rank = 0; rank < local->count; rank++) tccl_group_destroy(local->ranks[rank]);
   tccl_local_store_close(&local->store);
   free(local);

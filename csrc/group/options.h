@@ -50,7 +50,8 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
   X(HOST_ID, host_id, "Ranks that differ in it count as being on different hosts.",               \
     .most = INT32_MAX, .per_rank = true)                                                          \
   X(EXIT_AFTER_S, exit_after_s,                                                                   \
-    "End the process if no call or check has reported a failure this long after it. 0: never.",   \
+    "End the process if nothing has raised a failed call's error this long after it. "            \
+    "0: never, nor at destroy or exit.",                                                          \
     .preset = 30, .most = 86400, .per_rank = true)                                                \
   X(HIGH_PRIORITY, high_priority, "1: asynchronous calls run on high-priority streams.",          \
     .most = 1, .per_rank = true)

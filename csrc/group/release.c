@@ -12,6 +12,9 @@
 /* Peers unmap pieces without their applications' help, so only a stalled one takes this long. */
 #define MAPPING_LINGER_NS (200 * TCCL_MS_NS)
 
+/* The longest that an allocator takes between two releases of one run. */
+#define SAME_RUN_NS (50 * TCCL_MS_NS)
+
 void tccl_report_closed(tccl_import_key key) {
   tccl_note note = {.kind = TCCL_NOTE_CLOSED, .slot = key.slot, .generation = key.generation};
   tccl_link_send(key.process, &note, -1);
@@ -47,14 +50,33 @@ static uint64_t retire(int device, tccl_range range) {
   return linger_ns;
 }
 
+/* An allocator that empties its cache releases segment after segment. Peers that have let one wait
+ * run out are not trimming, so the rest of that run does not wait for them again. */
+static _Thread_local struct {
+  int device;
+  tccl_range range;
+  uint64_t released_ns;
+} waited_in_vain;
+
 void tccl_memory_release(int device, const void *address, size_t bytes) {
   tccl_range range = tccl_range_at(address, bytes);
+  bool hopeless = tccl_now_ns() - waited_in_vain.released_ns < SAME_RUN_NS &&
+                  tccl_segments_linger(waited_in_vain.device, waited_in_vain.range);
   /* cudaFree is about to wait for this device anyway, which makes this a safe place to close. */
   bool trims = tccl_registry_remove(device, range);
   uint64_t linger_ns = retire(device, range);
-  for (uint64_t until_ns = tccl_now_ns() + linger_ns;; tccl_sleep_ns(TCCL_MS_NS / 10)) {
-    bool over = tccl_now_ns() >= until_ns || !tccl_segments_linger(device, range);
+  uint64_t until_ns = hopeless ? 0 : tccl_now_ns() + linger_ns;
+  bool held = true;
+  for (;; tccl_sleep_ns(TCCL_MS_NS / 10)) {
+    held = tccl_segments_linger(device, range);
+    bool over = !held || tccl_now_ns() >= until_ns;
     if (trims && tccl_cuda_all_idle(device)) tccl_memory_trim();
-    if (over) return;
+    if (over) break;
   }
+  if (!hopeless && !(held && linger_ns)) return;
+  if (!hopeless) {
+    waited_in_vain.device = device;
+    waited_in_vain.range = range;
+  }
+  waited_in_vain.released_ns = tccl_now_ns();
 }

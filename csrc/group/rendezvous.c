@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,8 +21,7 @@ typedef struct host {
 typedef struct card {
   host host;
   tccl_endpoint endpoint;
-  uint64_t nonce;
-  uint64_t has_cuda;
+  uint64_t has_cuda, host_only;
   uint64_t tunings_hash;
   tccl_options options;
 } card;
@@ -48,7 +46,7 @@ static tccl_status fill_card(tccl_group *group, card *own) {
   own->host.id = group->options.host_id;
   own->has_cuda = tccl_has_cuda();
   own->options = group->options;
-  if (getrandom(&own->nonce, sizeof own->nonce, 0) < 0) return tccl_system_error("making a key");
+  own->host_only = group->config.host_only;
   TCCL_TRY(tccl_tunings_keep(group, &own->tunings_hash));
   TCCL_TRY(identify_host(&own->host));
   return tccl_service_start(&own->endpoint);
@@ -80,10 +78,10 @@ static void link_early(tccl_step *step, const unsigned *arrived) {
 }
 
 static tccl_status link_all(tccl_group *group, const card *cards) {
-  group->one_process = true;
+  group->one_process = group->host_only = true;
   for (unsigned rank = 0; rank < group->ranks; rank++) {
     TCCL_TRY(tccl_link_connect(&cards[rank].endpoint, &group->links[rank]));
-    group->key = tccl_hash((uint64_t[]){group->key, cards[rank].nonce}, 2);
+    group->host_only &= cards[rank].host_only != 0;
     group->one_process &= cards[rank].endpoint.process == cards[0].endpoint.process;
   }
   tccl_service_add(group);
@@ -131,12 +129,14 @@ tccl_status tccl_rendezvous(tccl_group *group, tccl_status own) {
   if (group->ranks > TCCL_MAX_RANKS) {
     tccl_append(&reason, "it has %u ranks, and tccl serves at most %d", group->ranks,
                 TCCL_MAX_RANKS);
+    TCCL_TRY(tccl_post_first(&(tccl_step){.group = group, .name = "card"}, own));
     return own ? own : hand_on_all(group, reason.chars);
   }
   card cards[TCCL_MAX_RANKS] = {0};
   if (!own) own = fill_card(group, &cards[group->rank]);
-  TCCL_TRY(
-      tccl_exchange_records(&(tccl_step){group, "card", sizeof *cards, cards, link_early}, own));
+  tccl_step step = {group, "card", sizeof *cards, cards, link_early};
+  TCCL_TRY(tccl_post_first(&step, own));
+  TCCL_TRY(tccl_collect(&step, tccl_all_ranks(group->ranks)));
   TCCL_TRY(compare_options(group, cards));
   for (unsigned rank = 0; rank < group->ranks; rank++) {
     if (!cards[rank].has_cuda) group->without_cuda |= tccl_rank_bit(rank);

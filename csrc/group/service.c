@@ -8,12 +8,14 @@
 #include "group/ledger.h"
 #include "group/mapper.h"
 #include "group/sockets.h"
+#include "group/tombstones.h"
 
 enum { WATCH_PERIOD_MS = 20 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, tccl_group) groups;
 static bool watching;
+unsigned tccl_forks;
 
 #define FOR_GROUPS(name) \
   for (tccl_group * (name) = LIST_FIRST(&groups); (name); (name) = LIST_NEXT(name, link))
@@ -30,8 +32,10 @@ tccl_status tccl_start_thread(pthread_t *thread, const char *name, void *(*run)(
   int error = pthread_create(thread, NULL, run, argument);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (!error) pthread_setname_np(*thread, name);
+  tccl_text action = {""};
+  tccl_append(&action, "starting the thread %s", name);
   errno = error;
-  return error ? tccl_system_error("starting a thread") : TCCL_OK;
+  return error ? tccl_system_error(action.chars) : TCCL_OK;
 }
 
 static tccl_group *find_locked(const tccl_note *note) {
@@ -96,9 +100,8 @@ static void watch(tccl_group *group) {
   tccl_failure *failure = &group->failure;
   uint64_t patience_ns = (uint64_t)group->options.exit_after_s * TCCL_SECOND_NS;
   if (tccl_adopt_reports(group)) tccl_fail_if_unmet(group);
-  if (!failure->failed || failure->collected || !patience_ns || !group->config.uncollected) return;
-  if (tccl_now_ns() - failure->failed_ns < patience_ns) return;
-  failure->collected = true;
+  if (!failure->failed || tccl_now_ns() - failure->failed_ns < patience_ns) return;
+  if (!tccl_take_uncollected(group)) return;
   group->config.uncollected(group->config.context, failure->message.chars);
 }
 
@@ -109,6 +112,7 @@ static void *serve(void *unused) {
     pthread_mutex_lock(&lock);
     FOR_GROUPS(group) watch(group);
     pthread_mutex_unlock(&lock);
+    tccl_tombstones_watch();
   }
   return unused;
 }
@@ -117,12 +121,21 @@ static void *serve(void *unused) {
 static void forget_in_child(void) {
   tccl_links_disown();
   tccl_mapper_disown();
+  tccl_tombstones_disown();
+  tccl_forks++;
   pthread_mutex_init(&lock, NULL);
   LIST_INIT(&groups);
   watching = false;
 }
 
-static void prepare_for_forks(void) { pthread_atfork(NULL, NULL, forget_in_child); }
+static void register_fork_handlers(void) {
+  pthread_atfork(tccl_links_lock, tccl_links_unlock, forget_in_child);
+}
+
+void tccl_prepare_for_forks(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, register_fork_handlers);
+}
 
 static tccl_status start_locked(tccl_endpoint *own) {
   TCCL_TRY(tccl_links_listen(own));
@@ -136,8 +149,6 @@ static tccl_status start_locked(tccl_endpoint *own) {
 }
 
 tccl_status tccl_service_start(tccl_endpoint *own) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, prepare_for_forks);
   pthread_mutex_lock(&lock);
   tccl_status status = start_locked(own);
   pthread_mutex_unlock(&lock);
@@ -193,7 +204,7 @@ tccl_status tccl_check(void) {
       if (group->failure.failed) status = tccl_group_check(group);
     }
     pthread_mutex_unlock(&lock);
-    if (status || settled) return status;
+    if (status || settled) return status ? status : tccl_tombstones_check();
     tccl_sleep_ns(TCCL_MS_NS);
   }
 }

@@ -5,6 +5,9 @@
 
 #include "group/group.h"
 
+/* From here on, tccl_forks counts. */
+void tccl_prepare_for_forks(void);
+
 /* Starts the links and the library's threads, unless they run. They last as long as the process. */
 tccl_status tccl_service_start(tccl_endpoint *own);
 

@@ -113,13 +113,14 @@ void tccl_locate(tccl_side *side, const uint64_t bytes[2], tccl_launch *launch) 
 }
 
 typedef struct handle_key {
-  char chars[48];
+  char chars[64];
 } handle_key;
 
 /* The slot is not reused until the reader has let go of it, so neither is the key. */
-static handle_key key_of(const tccl_note *part, unsigned owner) {
+static handle_key key_of(const tccl_group *group, const tccl_note *part, unsigned owner) {
   handle_key key;
-  (void)snprintf(key.chars, sizeof key.chars, "segment/%u/%u/%u", part->side, owner, part->slot);
+  (void)snprintf(key.chars, sizeof key.chars, "segment/%" PRIx64 "/%u/%u/%u", group->key,
+                 part->side, owner, part->slot);
   return key;
 }
 
@@ -133,7 +134,7 @@ static tccl_status export_part(const tccl_side *side, const tccl_segment *segmen
   *descriptor = exported.descriptor;
   if (segment->kind == TCCL_MEMORY_MAPPING) return TCCL_OK;
   const tccl_store *store = &side->group->config.store;
-  handle_key key = key_of(part, side->group->rank);
+  handle_key key = key_of(side->group, part, side->group->rank);
   tccl_handle handle = exported.handle;
   size_t bytes = 0;
   /* A store may only queue a write. Reading it back puts it ahead of the peers' reads. */
@@ -251,8 +252,8 @@ static tccl_status map_offer(const tccl_side *side, const tccl_note *offered, in
       .descriptor = descriptor};
   size_t bytes = 0;
   if (part.kind == TCCL_MEMORY_ALLOCATION &&
-      !(store->get(store->context, key_of(offered, owner).chars, &part.handle, sizeof part.handle,
-                   &bytes) &&
+      !(store->get(store->context, key_of(side->group, offered, owner).chars, &part.handle,
+                   sizeof part.handle, &bytes) &&
         bytes == sizeof part.handle)) {
     return tccl_error(TCCL_FAILED, "the store has no handle");
   }

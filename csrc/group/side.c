@@ -159,6 +159,7 @@ uint32_t tccl_side_next_eager_place(tccl_side *side) {
 
 tccl_status tccl_side_ready(tccl_side *side) {
   TCCL_TRY(tccl_group_check(side->group));
+  tccl_note_call(side->group);
   switch (side->state) {
     case TCCL_SIDE_OPEN:
       return TCCL_OK;

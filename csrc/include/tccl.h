@@ -3,6 +3,7 @@
  * A group has two sides, one for host memory and one for CUDA memory. On each side all ranks must
  * make the same collective calls in the same order. Every function may be called from any thread.
  * A function that returns a status other than TCCL_OK leaves its message in tccl_last_error().
+ * In a forked child, its parent's groups answer TCCL_BAD_ARGUMENT, and ending them does nothing.
  *
  * Start every struct as all zeros. Later versions put new fields into `reserved`, or at the end of
  * a struct that has `struct_bytes`, and zero keeps today's meaning.
@@ -103,9 +104,10 @@ TCCL_API tccl_status tccl_setting_check(tccl_setting setting);
 
 /* Groups */
 
-/* A key-value store that all ranks reach, empty at the start and used by this group alone. The
- * library's own threads call it too, until tccl_group_destroy returns. Neither function waits for
- * a key; both return false if the store is broken. */
+/* A key-value store that all ranks reach. It may hold the keys of earlier groups, but only one
+ * group may be joining through it at a time. The library's own threads call it too, until
+ * tccl_group_destroy returns. Neither function waits for a key; both return false if the store is
+ * broken. */
 typedef struct tccl_store {
   void *context;
   bool (*set)(void *context, const char *key, const void *value, size_t bytes);
@@ -124,17 +126,22 @@ typedef struct tccl_group_config {
   const tccl_setting *settings;
   size_t setting_count;
   /* Each rank's number in the whole job, or NULL. With it, set-up knows at once of a rank that
-   * another group has seen die. */
+   * another group has seen die. So a process that replaces another needs a new number. */
   const int64_t *job_ranks;
   void *context; /* passed to the callbacks, which may be NULL */
   /* Polled a few times a second by a caller's thread that is blocked in this library. */
   bool (*interrupted)(void *context);
-  /* Called once, on a library thread, when a failure has gone uncollected for `exit_after_s`. */
+  /* Called once if a call of this rank has failed and nothing has collected the failure: on a
+   * library thread after `exit_after_s`, or from tccl_group_destroy. Collecting a peer's absence in
+   * one group counts for the calls that all groups have taken by then. */
   void (*uncollected)(void *context, const char *message);
   /* Copied. Each side takes the first that is for its hardware. If the ranks' rows for this group
    * differ, rank 0 says so and all use the built-in defaults. */
   const tccl_tuning *tunings;
   size_t tuning_count;
+  /* As `uncollected`, for a graph that is replayed after the group and its context are gone. */
+  void (*uncollected_replay)(const char *message);
+  bool host_only; /* this rank will use no GPU; see tccl_host_barrier */
 } tccl_group_config;
 
 typedef struct tccl_group tccl_group;
@@ -148,6 +155,9 @@ TCCL_API tccl_status tccl_group_create(const tccl_group_config *config, tccl_gro
  * then frees the group. Needs no peer. A graph that captured the group fails if replayed later.
  * While other groups have CUDA work in flight, its GPU memory is left for the next trim. */
 TCCL_API void tccl_group_destroy(tccl_group *group);
+
+/* The same on all ranks, and on no other group. It can name a part of the store for other uses. */
+TCCL_API uint64_t tccl_group_id(const tccl_group *group);
 
 /* Readies the side for `device` (TCCL_HOST or a CUDA index), or says that it is handed on. Every
  * collective needs this first; after the first time it costs a few loads. The first time for a
@@ -166,8 +176,14 @@ TCCL_API int tccl_group_device(const tccl_group *group);
  * peer's failure has just arrived, for at most 0.4 s, to get that peer's own message. */
 TCCL_API tccl_status tccl_group_check(tccl_group *group);
 
-/* The same for every group of this process. */
+/* The same for every group of this process. It reports the replay of a destroyed group once. */
 TCCL_API tccl_status tccl_check(void);
+
+/* The group's failure, or NULL. This does not count as collecting it. */
+TCCL_API const char *tccl_group_failure(tccl_group *group);
+
+/* For a process that is about to exit: calls `uncollected_replay` now, wherever that is due. */
+TCCL_API void tccl_report_replays(void);
 
 /* Fails the group on all ranks, and ends its waits. An earlier failure stays the cause. Makes no
  * CUDA call, and blocks no more than tccl_group_check. */
@@ -291,6 +307,11 @@ TCCL_API bool tccl_call_overlaps(const tccl_group *group, const tccl_call *call)
  * group orders its calls, whatever their streams. May be captured in a graph. */
 TCCL_API tccl_status tccl_cuda_call(tccl_group *group, const tccl_call *call, void *stream);
 
+/* Takes a place in that order with no call: the stream waits for the group's earlier collectives,
+ * and later ones wait for what the stream holds now. Use it around copies into and out of a call's
+ * buffers. It does nothing until the group has been opened or connected for a CUDA device. */
+TCCL_API tccl_status tccl_cuda_order(tccl_group *group, void *stream);
+
 /* Says on a library thread that a host operation has ended. `error` is NULL on success. It must
  * not destroy the group. */
 typedef struct tccl_completion {
@@ -300,9 +321,23 @@ typedef struct tccl_completion {
 
 /* Runs the call on host memory, after the earlier ones. With `completion` NULL it blocks, and an
  * interrupt fails the group. Otherwise it returns at once, and `done` follows if it says TCCL_OK.
+ * A blocking call that is not paced, and fails before any data has come, leaves its output alone.
  */
 TCCL_API tccl_status tccl_host_call(tccl_group *group, const tccl_call *call,
                                     const tccl_completion *completion);
+
+/* Something that a barrier waits for, such as this rank's work on a GPU. `holds` is polled. */
+typedef struct tccl_condition {
+  void *context;
+  bool (*holds)(void *context);
+} tccl_condition;
+
+/* A barrier in an order of its own, so that other threads' host collectives cannot disturb it. This
+ * rank enters once `first`, unless that is NULL, holds. It leaves after the host collectives that
+ * every rank had made by its call. Where all ranks are `host_only`, it is a tccl_host_call instead,
+ * so that a rank which makes another call is named at once. */
+TCCL_API tccl_status tccl_host_barrier(tccl_group *group, const tccl_condition *first,
+                                       const tccl_completion *completion);
 
 /* Local groups: all ranks in this process, driven by one thread */
 
@@ -437,7 +472,10 @@ typedef struct tccl_message {
   void *buffer;
   uint64_t bytes;
   int *sender; /* host receives only: if set, gets the rank that the message came from */
-  uint64_t reserved[2];
+  /* Host only. If set, the timeout starts, and a failure needs collecting, only once the caller has
+   * made this word nonzero, by an atomic store. It must last until the message has ended. */
+  const uint64_t *awaited;
+  uint64_t reserved[1];
 } tccl_message;
 
 /* Enqueues messages that all make progress together, in whatever order they are listed. Only

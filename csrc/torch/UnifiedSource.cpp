@@ -2,8 +2,10 @@
 // does. Under this file name, clang's analyzer looks into the included sources too.
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "backend.cpp"
+#include "barrier.cpp"
 #include "buffer.cpp"
 #include "call.cpp"
+#include "callbacks.cpp"
 #include "collectives.cpp"
 #include "dispatch.cpp"
 #include "group.cpp"
@@ -15,6 +17,7 @@
 #include "module.cpp"
 #include "operators.cpp"
 #include "pacing_bindings.cpp"
+#include "process.cpp"
 #include "profile.cpp"
 #include "request.cpp"
 #include "store.cpp"

@@ -12,9 +12,9 @@ namespace tccl {
 
 Backend::Backend(const StorePtr &store, int rank, int size, const tccl::Options &options)
     : c10d::Backend(rank, size),
-      store_(unused_part(store, rank, size)),
+      store_(prefixed(c10::str("tccl/", size), store)),
       given_store_(store.get()),
-      group_(Group::create(prefixed("core", store_), rank, size, options)),
+      group_(Group::create(store_, rank, size, options)),
       side_streams_(tccl_group_option(group_->core().get(), "high_priority") == 1),
       options_(options.copy()) {
   init();
@@ -29,6 +29,11 @@ Backend::~Backend() { close(); }
 void Backend::release_resources() { close(); }
 
 void Backend::close() {
+  if (group_->is_inherited()) {  // their destructors would stop what the parent still uses
+    for (auto &[use, backend] : delegates_) std::ignore = backend.release();
+    std::ignore = store_.release();
+    return;
+  }
   interpreter::without_gil([&] {
     group_->close();
     delegates_.clear();
@@ -38,10 +43,11 @@ void Backend::close() {
 }
 
 void Backend::shutdown() {
+  group_->require_own();
   group_->close();
   for (const BackendPtr &backend : delegates()) backend->shutdown();
   release_dropped_tensors();
-  interpreter::throw_if_interrupted();
+  group_->throw_if_uncollected();
 }
 
 void Backend::abort() {
@@ -76,18 +82,21 @@ bool Backend::serves(tccl_group *core, c10::Device device, std::optional<int> pe
   return status == TCCL_OK;
 }
 
-BackendPtr Backend::delegate(c10::Device device) {
-  const std::scoped_lock one_maker(making_delegate_);
-  {
+BackendPtr Backend::delegate(c10::Device device, const std::string &use) {
+  const std::string name = c10::DeviceTypeName(device.type()) + "/" + use;
+  const auto find = [&]() -> BackendPtr {
     const std::scoped_lock lock(mutex_);
-    if (delegates_.contains(device.type())) return delegates_.at(device.type());
-  }
-  const StorePtr store = prefixed(c10::DeviceTypeName(device.type()), store_);
+    return delegates_.contains(name) ? delegates_.at(name) : BackendPtr();
+  };
+  if (BackendPtr found = find()) return found;
+  const std::scoped_lock one_maker(making_delegate_);
+  if (BackendPtr found = find()) return found;
+  const StorePtr store = prefixed(c10::str(tccl_group_id(group_->core().get()), "/", name), store_);
   BackendPtr made = interpreter::make_delegate(device.type(), store, rank_, size_, options());
   made->setGroupUid(options()->group_name);
   made->setGroupDesc(getGroupDesc());
   const std::scoped_lock lock(mutex_);
-  delegates_.emplace(device.type(), made);
+  delegates_.emplace(name, made);
   return made;
 }
 
@@ -95,7 +104,7 @@ std::vector<BackendPtr> Backend::delegates() const {
   const std::scoped_lock lock(mutex_);
   std::vector<BackendPtr> all;
   all.reserve(delegates_.size());
-  for (const auto &[type, backend] : delegates_) all.push_back(backend);
+  for (const auto &[use, backend] : delegates_) all.push_back(backend);
   return all;
 }
 
@@ -110,6 +119,7 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 
 BackendPtr Backend::split(const StorePtr &store, const std::vector<int> &ranks,
                           const c10::intrusive_ptr<c10d::Backend::Options> &opts) {
+  group_->require_own();
   for (const int rank : ranks) validate_rank("split_group", "one of split_ranks", rank, size_);
   const auto member = std::ranges::find(ranks, rank_);
   if (member == ranks.end()) return {};
@@ -118,6 +128,7 @@ BackendPtr Backend::split(const StorePtr &store, const std::vector<int> &ranks,
   BackendPtr child = last_child_.lock();
   const std::optional<c10::Device> device = eager_device_;
   const std::vector<uint64_t> job_ranks = options_->global_ranks_in_group;
+  const uint64_t job = options_->job;
   lock.unlock();
   // Before 2.14, torch asks for the same child once for each kind of device.
   if (child && static_cast<Backend &>(*child).given_store_ == store.get()) return child;
@@ -125,6 +136,7 @@ BackendPtr Backend::split(const StorePtr &store, const std::vector<int> &ranks,
   const auto child_options = interpreter::translate(opts);
   child_options->timeout = opts->timeout;
   child_options->group_name = opts->group_name;
+  child_options->job = job;
   child_options->global_ranks_in_group.clear();
   for (const int rank : ranks) child_options->global_ranks_in_group.push_back(job_ranks.at(rank));
   child = c10::make_intrusive<Backend>(store, static_cast<int>(member - ranks.begin()),
@@ -158,6 +170,7 @@ void Backend::set_suspended(bool suspended) {
   if (!nccl_ran_collective_) return;
   const BackendPtr nccl = delegate(c10::kCUDA);
   suspended ? nccl->suspend() : nccl->resume();
+  nccl_suspended_ = suspended;
 #endif
 }
 

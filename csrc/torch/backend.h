@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -55,8 +56,10 @@ class Backend final : public c10d::Backend {
                         std::vector<int64_t> &input_splits,
                         const c10d::AllToAllOptions &opts) override;
 
-  // dispatch.cpp
+  // barrier.cpp
   WorkPtr barrier(const c10d::BarrierOptions &opts) override;
+
+  // dispatch.cpp
   using Forward = c10::function_ref<WorkPtr(c10d::Backend &)>;  // to a delegate
   WorkPtr submit(Request request, bool async, Forward forward);
 
@@ -110,7 +113,8 @@ class Backend final : public c10d::Backend {
   };
 
  private:
-  // What has come since startCoalescing: messages wait for its end, collectives have started.
+  // What a thread has made since its startCoalescing: messages wait for the end, and collectives
+  // have started.
   struct Batch {
     std::vector<Message> messages;
     std::vector<WorkPtr> works;
@@ -122,9 +126,18 @@ class Backend final : public c10d::Backend {
   WorkPtr route(std::span<Request> requests, bool async, Forward forward);
   WorkPtr run_on_host(tccl_group *core, std::span<const Request> requests, bool async);
   WorkPtr run_on_gpu(tccl_group *core, std::span<const Request> requests, bool async);
-  void wait_for_gpu(tccl_group *core, const c10d::BarrierOptions &opts);
+
+  // barrier.cpp
+  struct GpuWork;
+  std::shared_ptr<GpuWork> gpu_work_so_far(tccl_group *core, const c10d::BarrierOptions &opts);
+  WorkPtr own_barrier(tccl_group *core, const std::shared_ptr<GpuWork> &first,
+                      const c10d::BarrierOptions &opts);
+  void note_gloo_work(const WorkPtr &work);
+  std::vector<WorkPtr> own_gloo_works();
 
   // messages.cpp
+  Batch *own_batch();  // or null
+  Batch take_own_batch();
   WorkPtr post(Message message);
   WorkPtr exchange(std::vector<Message> messages, bool batched);
   WorkPtr exchange_on_host(tccl_group *core, const std::vector<Message> &messages);
@@ -132,7 +145,8 @@ class Backend final : public c10d::Backend {
 
   // backend.cpp
   void close();
-  BackendPtr delegate(c10::Device device);
+  // A `use` has a delegate, and so an order, of its own.
+  BackendPtr delegate(c10::Device device, const std::string &use = "calls");
   std::vector<BackendPtr> delegates() const;
 
   // tccl cannot see NCCL's messages end, so a barrier never again takes the GPU for idle.
@@ -145,13 +159,15 @@ class Backend final : public c10d::Backend {
   std::atomic<uint64_t> sequence_ = 0;
   std::atomic<c10::DeviceIndex> gpu_in_use_ = TCCL_HOST;
   std::atomic<bool> nccl_ran_collective_ = false;  // then it did on all ranks
-  std::atomic<bool> batching_ = false;
+  std::atomic<bool> nccl_suspended_ = false;
+  std::atomic<bool> any_batch_ = false;
 
   std::mutex making_delegate_;
   mutable std::mutex mutex_;  // for the members below; never held while waiting
   c10::intrusive_ptr<tccl::Options> options_;
-  Batch batch_;
-  std::map<c10::DeviceType, BackendPtr> delegates_;
+  std::map<uint64_t, Batch> batches_;  // by thread
+  std::map<std::string, BackendPtr> delegates_;
+  std::deque<std::pair<uint64_t, c10::weak_intrusive_ptr<c10d::Work>>> gloo_works_;  // by thread
   std::optional<std::string> handed_on_because_;
   std::optional<c10::Device> eager_device_;
   c10::weak_intrusive_ptr<c10d::Backend> last_child_{BackendPtr()};

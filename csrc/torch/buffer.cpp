@@ -18,12 +18,21 @@ Buffer::Buffer(at::TensorList tensors) : tensors_(tensors.begin(), tensors.end()
       use_temporary();
       return;
     }
-    if (previous == nullptr) data_ = tensor.data_ptr();
+    if (previous == nullptr) {
+      storage_ = tensor.storage();
+      data_ = tensor.data_ptr();
+    }
     previous = &tensor;
   }
 }
 
+at::Tensor Buffer::flat() const {
+  if (is_temporary()) return temporary_;
+  return tensors_.front().tensor_data().as_strided({total_elements(tensors_)}, {1});
+}
+
 void Buffer::use_temporary() {
+  for (at::Tensor &tensor : tensors_) tensor = tensor.tensor_data();
   temporary_ = at::empty({total_elements(tensors_)}, tensors_.front().options());
   data_ = temporary_.data_ptr();
 }

@@ -5,13 +5,17 @@
 namespace tccl {
 
 // Tensors as the core wants them: one run of memory with their elements in order. Where they are
-// not that already, it is a temporary, which is allocated and copied on the current stream.
+// not that already, it is a temporary, which is allocated and copied on the current stream. It
+// keeps its memory, whatever `.data =` or `set_` does to the tensors afterwards.
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(at::TensorList tensors);
 
   void *data() const { return data_; }
+  bool is_temporary() const { return temporary_.defined(); }
+  // All the elements, as a tensor of one dimension.
+  at::Tensor flat() const;
   void use_temporary();
   void copy_in() const;
   void copy_back() const;
@@ -20,6 +24,7 @@ class Buffer {
   void copy(bool back) const;
 
   c10::SmallVector<at::Tensor, 1> tensors_;
+  c10::Storage storage_;
   at::Tensor temporary_;
   void *data_ = nullptr;
 };

@@ -115,7 +115,10 @@ at::Tensor factor_tensor(const Request &request) {
 }
 
 Call::Call(const tccl_group *group, const Request &request)
-    : counts_(request.counts), send_counts_(request.send_counts), output_(request.output.tensors) {
+    : counts_(request.counts),
+      send_counts_(request.send_counts),
+      output_(request.output.tensors),
+      in_place_(request.is_in_place()) {
   const at::Tensor &sample = request.sample();
   const ElementType &type = element_type(sample.scalar_type());
   const uint64_t scale = sample.itemsize() / type.bytes;
@@ -129,8 +132,7 @@ Call::Call(const tccl_group *group, const Request &request)
   call_.norm = request.norm;
   call_.pacing = request.pacing;
   if (request.op != nullptr) set_operator(request);
-  if (request.is_in_place()) {
-    output_.copy_in();
+  if (in_place_) {
     call_.input = output_.data();
     return;
   }
@@ -140,7 +142,6 @@ Call::Call(const tccl_group *group, const Request &request)
     input_.use_temporary();
     call_.input = input_.data();
   }
-  input_.copy_in();
 }
 
 void Call::set_operator(const Request &request) {

@@ -15,12 +15,14 @@ at::Tensor factor_tensor(const Request &request);
 
 class Call {
  public:
-  // Makes the temporaries that it needs, and fills them, on the current stream.
+  // Makes the temporaries that it needs, on the current stream.
   Call(const tccl_group *group, const Request &request);
   Call(const Call &) = delete;
   Call &operator=(const Call &) = delete;
 
   const tccl_call *get() const { return &call_; }
+  bool has_temporary() const { return input_.is_temporary() || output_.is_temporary(); }
+  void copy_in() const { (in_place_ ? output_ : input_).copy_in(); }
   const Buffer &input() const { return input_; }
   const Buffer &output() const { return output_; }
 
@@ -33,6 +35,7 @@ class Call {
   Buffer output_;
   Buffer input_;
   at::Tensor factor_;
+  bool in_place_;
 };
 
 }  // namespace tccl

@@ -58,7 +58,8 @@ WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &opts)
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &opts) {
-  return allreduce(tensors, opts);  // which names what is wrong
+  return submit(in_place(TCCL_ALL_REDUCE, tensors, &opts.reduceOp), opts.asyncOp,
+                [&](c10d::Backend &other) { return other.allreduce_sparse(tensors, opts); });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors &tensors,

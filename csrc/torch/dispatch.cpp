@@ -37,6 +37,28 @@ c10::Device common_device(std::span<const Request> requests) {
   return device;
 }
 
+const at::Tensor *find_sparse(std::span<const Request> requests) {
+  for (const Request &request : requests) {
+    for (const at::Tensor &tensor : request.input.tensors) {
+      if (tensor.defined() && tensor.layout() != at::kStrided) return &tensor;
+    }
+  }
+  return nullptr;
+}
+
+// NCCL's result of an all_gather into a list is one tensor, which DDP's quantising hooks index.
+Tensors result_on_gpu(const Request &request, const Call &call) {
+  const at::TensorList outputs = request.output.tensors;
+  const bool stacks =
+      request.collective == TCCL_ALL_GATHER && request.output.is_list &&
+      outputs.front().numel() > 0 &&
+      std::ranges::all_of(outputs, [&](const auto &t) { return t.is_same_size(outputs.front()); });
+  if (!stacks) return outputs.vec();
+  std::vector<int64_t> sizes = outputs.front().sizes().vec();
+  sizes.insert(sizes.begin(), std::ssize(outputs));
+  return {call.output().flat().view(sizes)};
+}
+
 }  // namespace
 
 WorkPtr Backend::submit(Request request, bool async, Forward forward) {
@@ -45,31 +67,36 @@ WorkPtr Backend::submit(Request request, bool async, Forward forward) {
 
 WorkPtr Backend::submit(std::span<Request> requests, bool async, Forward forward) {
   if (requests.empty()) return c10::make_intrusive<HostWork>(group_, 0, Tensors());
-  if (!batching_.load(std::memory_order_relaxed)) return route(requests, async, forward);
+  Batch *batch = own_batch();
+  if (batch == nullptr) return route(requests, async, forward);
   try {
-    WorkPtr work = route(requests, async, forward);
-    const std::scoped_lock lock(mutex_);
-    batch_.works.push_back(work);
-    batch_.device = requests.front().sample().device();
-    return work;
+    batch->works.push_back(route(requests, async, forward));
+    batch->device = requests.front().sample().device();
+    return batch->works.back();
   } catch (const std::exception &) {
-    batching_ = false;  // torch will not end this batch, and later messages must not wait in it
+    take_own_batch();  // torch will not end it, and later messages must not wait in it
     throw;
   }
 }
 
 WorkPtr Backend::route(std::span<Request> requests, bool async, Forward forward) {
-  for (Request &request : requests) request.validate(rank_, size_);
-  const c10::Device device = common_device(requests);
-  const c10::DeviceGuard on_device(device);
   const Group::Core core = group_->core();
-  if (!serves(core.get(), device)) {
+  const auto hand_on = [&](c10::Device device) {
     for (const Request &request : requests) validate_for_delegate(request.name(), request.output);
     ++sequence_;
     WorkPtr work = forward(*delegate(device));
     if (device.is_cuda()) nccl_ran_collective_ = true;
+    if (device.is_cpu() && async) note_gloo_work(work);
     return work;
+  };
+  if (const at::Tensor *sparse = find_sparse(requests)) {  // which only a delegate may take
+    const c10::DeviceGuard on_device(sparse->device());
+    if (!serves(core.get(), sparse->device())) return hand_on(sparse->device());
   }
+  for (Request &request : requests) request.validate(rank_, size_);
+  const c10::Device device = common_device(requests);
+  const c10::DeviceGuard on_device(device);
+  if (!serves(core.get(), device)) return hand_on(device);
   for (const Request &request : requests) validate_reduction(request);
   ++sequence_;
   return profiled(
@@ -85,15 +112,15 @@ WorkPtr Backend::run_on_host(tccl_group *core, std::span<const Request> requests
                                             tensors_of(requests, &Request::output));
   for (const Request &request : requests) {
     const Call call(core, request);
+    call.copy_in();
     const auto post = [&](const tccl_completion *completion) {
       return tccl_host_call(core, call.get(), completion);
     };
     if (async) {
-      work->start({call.input()}, {call.output()}, post);
+      work->start({.read = {call.input()}, .written = {call.output()}}, post);
     } else {
-      const tccl_status status = post(nullptr);
-      if (status != TCCL_BAD_ARGUMENT) call.output().copy_back();  // a failure's NaNs too
-      check(status);
+      check(post(nullptr));
+      call.output().copy_back();
     }
   }
   return work;
@@ -105,60 +132,29 @@ WorkPtr Backend::run_on_gpu(tccl_group *core, std::span<const Request> requests,
   const c10::Device device = requests.front().sample().device();
   const auto enqueue = [&] {
     void *stream = gpu::handle(current_stream(device));
+    Tensors result;
     for (const Request &request : requests) {
       const Call call(core, request);
+      if (call.has_temporary()) check(tccl_cuda_order(core, stream));
+      call.copy_in();
       check(tccl_cuda_call(core, call.get(), stream));
       call.output().copy_back();
+      if (call.output().is_temporary()) check(tccl_cuda_order(core, stream));
+      if (async && requests.size() == 1) result = result_on_gpu(request, call);
     }
+    return async && requests.size() > 1 ? tensors_of(requests, &Request::output) : result;
   };
   if (!async) {
     enqueue();
     return {};  // as from NCCL: there is nothing to wait for
   }
-  Tensors inputs = tensors_of(requests, &Request::input);
-  inputs.push_back(factor_tensor(requests.front()));
-  return c10::make_intrusive<StreamWork>(group_, side_stream(device), std::move(inputs),
-                                         tensors_of(requests, &Request::output), enqueue);
-}
-
-// Whatever device a barrier names, callers expect it to wait for the GPU, as NCCL's does.
-void Backend::wait_for_gpu(tccl_group *core, const c10d::BarrierOptions &opts) {
-  const c10::DeviceIndex used = gpu_in_use_;
-  const c10::Device named = opts.device.value_or(c10::kCPU);
-  if (used == TCCL_HOST && !named.is_cuda()) return;
-  const c10::DeviceGuard on_device(used == TCCL_HOST ? named : c10::Device(c10::kCUDA, used));
-  const c10::Device device = on_device.current_device();
-  TORCH_CHECK_VALUE(!gpu::is_capturing(),
-                    "tccl barrier: it blocks the host, so a CUDA graph cannot capture it");
-  if (nccl_ran_collective_) {
-    const c10d::BarrierOptions on_gpu{.device_ids = {device.index()}, .device = device};
-    delegate(device)->barrier(on_gpu)->wait();
+  Tensors used = tensors_of(requests, &Request::input);
+  for (const Request &request : requests) {
+    const at::TensorList outputs = request.output.tensors;
+    if (!request.is_in_place()) used.insert(used.end(), outputs.begin(), outputs.end());
   }
-  const tccl_status status = tccl_group_synchronize(core);
-  if (status != TCCL_HANDED_ON) check(status);
-  wait_for_current_stream(*group_, device);
-  release_dropped_tensors();
-}
-
-WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
-  const Group::Core core = group_->core();
-  wait_for_gpu(core.get(), opts);
-  ++sequence_;
-  if (!serves(core.get(), c10::kCPU)) return delegate(c10::kCPU)->barrier(opts);
-  const auto run = [&]() -> WorkPtr {
-    const tccl_call call = {.collective = TCCL_BARRIER, .dtype = TCCL_BYTE};
-    const auto post = [&](const tccl_completion *completion) {
-      return tccl_host_call(core.get(), &call, completion);
-    };
-    const bool posted = opts.asyncOp || opts.timeout != c10d::kUnsetTimeout;
-    auto work = c10::make_intrusive<HostWork>(group_, posted ? 1 : 0, Tensors());
-    posted ? work->start({}, {}, post) : check(post(nullptr));
-    if (opts.asyncOp) return work;
-    if (posted) work->wait(opts.timeout);
-    if (!gpu::is_capturing() && !any_nccl_message_) tccl_memory_trim_if_idle();
-    return work;
-  };
-  return profiled(*this, [] { return Profile{.name = "barrier"}; }, run);
+  used.push_back(factor_tensor(requests.front()));
+  return c10::make_intrusive<StreamWork>(group_, side_stream(device), used, enqueue);
 }
 
 }  // namespace tccl

@@ -35,6 +35,10 @@ c10::Stream create_stream(c10::Device device, bool high_priority) {
   return c10::cuda::getStreamFromExternal(stream, device.index());
 }
 
+bool is_from_allocator(const c10::Storage &storage) {
+  return storage.data_ptr().get_deleter() == c10::cuda::CUDACachingAllocator::get()->raw_deleter();
+}
+
 }  // namespace
 
 void *handle(c10::Stream stream) { return c10::cuda::CUDAStream(stream).stream(); }
@@ -83,6 +87,24 @@ bool has_happened(const c10::Event &event) {
   const c10::cuda::CUDAGuard on_device(event.device_index());
   const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
   return event.query();
+}
+
+std::optional<c10::Device> device_in_use(std::optional<c10::DeviceIndex> index) {
+  if (!c10::cuda::CUDACachingAllocator::get()->initialized()) return std::nullopt;
+  const c10::DeviceIndex device = index ? *index : c10::cuda::current_device();
+  if (!c10::cuda::hasPrimaryContext(device)) return std::nullopt;
+  return c10::Device(c10::kCUDA, device);
+}
+
+void record_stream(const c10::Storage &storage, c10::Stream stream) {
+  if (!is_from_allocator(storage)) return;
+  c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(), c10::cuda::CUDAStream(stream));
+}
+
+bool try_record_stream(const c10::Storage &storage, c10::Stream stream) {
+  static const bool native = c10::cuda::CUDACachingAllocator::name() == "native";
+  if (native) record_stream(storage, stream);
+  return native && is_from_allocator(storage);
 }
 
 c10::Stream borrow_stream(c10::Device device, bool high_priority) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <c10/core/Event.h>
+#include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
+#include <optional>
 #include <vector>
 
 namespace tccl::gpu {
@@ -22,6 +24,16 @@ void clear_capture_frontier(c10::Stream stream);
 
 // Queries an event from outside any capture, without disturbing a capture that is under way.
 bool has_happened(const c10::Event &event);
+
+// That device, or else the current one, if the process has used it. Makes no context.
+std::optional<c10::Device> device_in_use(std::optional<c10::DeviceIndex> index);
+
+// Tells the allocator not to reuse the memory, once freed, before the stream has caught up. Memory
+// from anywhere else is left alone.
+void record_stream(const c10::Storage &storage, c10::Stream stream);
+
+// The same, if the allocator is known to honour that, and to ignore the memory's own stream.
+bool try_record_stream(const c10::Storage &storage, c10::Stream stream);
 
 // A stream that nobody else uses until it is given back. PyTorch's pool hands each of its streams
 // to many, and two waiting kernels that share one can deadlock.

@@ -15,6 +15,12 @@ void clear_capture_frontier(c10::Stream /*stream*/) {}
 
 bool has_happened(const c10::Event &event) { return event.query(); }
 
+std::optional<c10::Device> device_in_use(std::optional<c10::DeviceIndex> /*index*/) { return {}; }
+
+void record_stream(const c10::Storage & /*storage*/, c10::Stream /*stream*/) {}
+
+bool try_record_stream(const c10::Storage & /*storage*/, c10::Stream /*stream*/) { return false; }
+
 c10::Stream borrow_stream(c10::Device /*device*/, bool /*high_priority*/) {
   C10_THROW_ERROR(DistBackendError, "tccl was built without CUDA");
 }

@@ -1,7 +1,5 @@
 #include "group.h"
 
-#include <cstdlib>
-#include <iostream>
 #include <thread>
 
 #include "interpreter.h"
@@ -19,10 +17,12 @@ LiveGroups &live_groups() {
   return live;
 }
 
-void end_process(void * /*context*/, const char *message) {
-  std::cerr << c10::str("tccl: ending the process, since nothing has collected this error ",
-                        "(TCCL_EXIT_AFTER_S=0 turns that off): ", message, "\n");
-  std::_Exit(EXIT_FAILURE);
+// A thread that is ending groups or the process has a caller to tell, or an exit status to set.
+thread_local bool ending = false;
+
+void on_uncollected_replay(const char *message) {
+  if (!ending) process::end_on(message);
+  const process::UncollectedFailure for_good(message);
 }
 
 }  // namespace
@@ -76,7 +76,9 @@ std::shared_ptr<Group> Group::create(c10::ArrayRef<c10::Device> devices, const O
 template <typename Destroy>
 void Group::own(tccl_group *core, Destroy destroy) {
   core_ = Core(core, [this, destroy = std::move(destroy)](tccl_group * /*core*/) {
-    if (getpid() == owner_) interpreter::without_gil(destroy);
+    const bool was_ending = std::exchange(ending, true);
+    if (!is_inherited()) interpreter::without_gil(destroy);
+    ending = was_ending;
     destroyed_ = true;
   });
 }
@@ -92,8 +94,10 @@ std::shared_ptr<Group> Group::join(int size, const Options &options, Make make) 
   std::vector<tccl_tuning> tunings;
   tunings.reserve(options.tunings.size());
   for (const auto &tuning : options.tunings) tunings.push_back(tuning->view());
-  const std::vector<int64_t> job_ranks(options.global_ranks_in_group.begin(),
-                                       options.global_ranks_in_group.end());
+  std::vector<int64_t> job_ranks;
+  for (const uint64_t rank : options.global_ranks_in_group) {
+    if (options.job != 0) job_ranks.push_back(static_cast<int64_t>(options.job << 32 | rank));
+  }
   tccl_group_config config = {
       .struct_bytes = sizeof(tccl_group_config),
       .ranks = size,
@@ -102,14 +106,16 @@ std::shared_ptr<Group> Group::join(int size, const Options &options, Make make) 
       .settings = settings.data(),
       .setting_count = settings.size(),
       .job_ranks = std::cmp_equal(job_ranks.size(), size) ? job_ranks.data() : nullptr,
-      .context = &group->impatient_,
+      .context = group.get(),
       .interrupted =
-          [](void *impatient) {
-            return *static_cast<std::atomic<bool> *>(impatient) || interpreter::interrupted();
+          [](void *self) {
+            return static_cast<Group *>(self)->impatient_ || interpreter::interrupted();
           },
-      .uncollected = end_process,
+      .uncollected = on_uncollected,
       .tunings = tunings.data(),
       .tuning_count = tunings.size(),
+      .uncollected_replay = on_uncollected_replay,
+      .host_only = options.host_only,
   };
   check(make(*group, config));
   LiveGroups &live = live_groups();
@@ -128,22 +134,40 @@ void Group::close_all(bool patient) {
   // All of them first, since one group's kernel can be queued behind another's.
   for (const auto &weak : groups) {
     const std::shared_ptr<Group> group = weak.lock();
-    if (patient || !group || group->owner_ != getpid()) continue;
+    if (patient || !group || group->is_inherited()) continue;
     group->impatient_ = true;
     const Core core = group->core_if_open();
     if (core && tccl_group_busy(core.get())) tccl_group_abort(core.get());
   }
   for (; !groups.empty(); groups.pop_back()) {
     const std::shared_ptr<Group> group = groups.back().lock();
-    if (!group || group->owner_ != getpid()) continue;
+    if (!group || group->is_inherited()) continue;
     group->close();
     // A daemon thread may still be in a call, and would abort the process by returning later.
     group->impatient_ = true;
     while (!group->destroyed_) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  ending = true;
+  tccl_report_replays();
+  ending = false;
+}
+
+void Group::on_uncollected(void *group, const char *message) {
+  if (!ending) process::end_on(message);
+  auto &self = *static_cast<Group *>(group);
+  const std::scoped_lock lock(self.mutex_);
+  self.last_failure_ = backend_error(message);
+  self.uncollected_.emplace(message);
+}
+
+void Group::require_own() const {
+  if (!is_inherited()) return;
+  std::rethrow_exception(backend_error(
+      c10::str("tccl group ", name_, " belongs to the process that this one was forked from")));
 }
 
 Group::Core Group::core_if_open() const {
+  require_own();
   const std::scoped_lock lock(mutex_);
   return core_;
 }
@@ -160,7 +184,17 @@ std::exception_ptr Group::failure() const {
     return tccl_group_check(core.get()) == TCCL_FAILED ? backend_error(tccl_last_error()) : nullptr;
   }
   const std::scoped_lock lock(mutex_);
+  if (uncollected_) uncollected_->collect();
+  uncollected_.reset();
   return last_failure_;
+}
+
+void Group::throw_if_uncollected() const {
+  interpreter::throw_if_interrupted();
+  std::unique_lock lock(mutex_);
+  if (!uncollected_) return;
+  lock.unlock();
+  throw_if_failed();
 }
 
 void Group::throw_if_failed() const {
@@ -176,12 +210,12 @@ void Group::abort() {
 }
 
 void Group::close() {
-  if (getpid() != owner_) return;  // the fork may have left locks held
-  const std::exception_ptr error = failure();
-  Core last;  // dropped after the lock
+  const Core core = is_inherited() ? nullptr : core_if_open();  // dropped after the lock
+  if (!core) return;
+  const char *message = tccl_group_failure(core.get());
   const std::scoped_lock lock(mutex_);
-  last_failure_ = error;
-  last.swap(core_);
+  if (message != nullptr) last_failure_ = backend_error(message);
+  core_.reset();
 }
 
 }  // namespace tccl

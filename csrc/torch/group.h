@@ -1,12 +1,11 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <memory>
 #include <mutex>
 
 #include "options.h"
+#include "process.h"
 #include "store.h"
 #include "tccl.h"
 
@@ -37,6 +36,11 @@ class Group {
   // The group's failure, or null. Asking collects it.
   std::exception_ptr failure() const;
   void throw_if_failed() const;
+  // After close(): raises an interrupt, or a failure that ended a call and that nobody has seen.
+  void throw_if_uncollected() const;
+  // A forked child has none of the group's threads, and may have been left its locks held.
+  bool is_inherited() const { return generation_ != process::generation(); }
+  void require_own() const;
   void abort();
   void close();
 
@@ -47,13 +51,15 @@ class Group {
   template <typename Destroy>
   void own(tccl_group *core, Destroy destroy);
   Core core_if_open() const;
+  static void on_uncollected(void *group, const char *message);
 
   std::string name_;
-  pid_t owner_ = getpid();  // a forked child has none of the group's threads to stop
+  unsigned generation_ = process::generation();
   std::atomic<bool> destroyed_ = false;
   std::atomic<bool> impatient_ = false;  // reaches a wait inside tccl_group_destroy
   mutable std::mutex mutex_;
-  std::exception_ptr last_failure_;  // from before it was closed
+  std::exception_ptr last_failure_;  // once it is closed
+  mutable std::optional<process::UncollectedFailure> uncollected_;
   tccl_local_group *local_ = nullptr;
   Core core_;
 };

@@ -1,38 +1,18 @@
 #include "host_work.h"
 
-#include <c10/core/thread_pool.h>
-#include <unistd.h>
-
+#include "callbacks.h"
 #include "interpreter.h"
 
 namespace tccl {
 namespace {
 
 constexpr std::chrono::milliseconds kWaitSlice{5};
-constexpr int kCallbackThreads = 4;
-
-// Runs what the library's thread must not: a future's callbacks may wait for further collectives,
-// and they or a tensor's destructor may take the GIL or drop the last reference to the group.
-struct CallbackThreads {
-  pid_t owner = getpid();  // a forked child needs threads of its own
-  c10::ThreadPool pool{kCallbackThreads};
-};
-
-// Without a lock, which a fork could leave held. Never freed, since a child cannot join them.
-c10::ThreadPool &callback_threads() {
-  static std::atomic<CallbackThreads *> current = nullptr;
-  CallbackThreads *seen = current;
-  if (seen != nullptr && seen->owner == getpid()) return seen->pool;
-  auto made = std::make_unique<CallbackThreads>();
-  return (current.compare_exchange_strong(seen, made.get()) ? made.release() : seen)->pool;
-}
 
 }  // namespace
 
 struct HostWork::Operation {
   c10::intrusive_ptr<HostWork> work;
-  std::vector<Buffer> read;
-  std::vector<Buffer> written;
+  Held held;
   FuturePtr due;
 };
 
@@ -41,10 +21,10 @@ HostWork::HostWork(std::shared_ptr<Group> group, size_t operations, Tensors outp
   completed_ = operations == 0;
 }
 
-void HostWork::start(std::vector<Buffer> read, std::vector<Buffer> written, Post post) {
+void HostWork::start(Held held, Post post) {
+  callbacks::start();
   auto *operation = new Operation{.work = c10::intrusive_ptr<HostWork>::reclaim_copy(this),
-                                  .read = std::move(read),
-                                  .written = std::move(written)};
+                                  .held = std::move(held)};
   const tccl_completion completion = {.context = operation, .done = on_done};
   const tccl_status status = post(&completion);
   if (status != TCCL_OK) delete operation;
@@ -55,19 +35,23 @@ void HostWork::on_done(void *context, const char *error) noexcept {
   auto *operation = static_cast<Operation *>(context);
   std::exception_ptr failure;
   try {
-    for (const Buffer &buffer : operation->written) buffer.copy_back();  // a failure's NaNs too
+    for (const Buffer &buffer : operation->held.written)
+      buffer.copy_back();  // a failure's NaNs too
     if (error != nullptr) std::rethrow_exception(backend_error(error));
   } catch (const std::exception &) {
     failure = std::current_exception();
   }
   operation->due = operation->work->end_one(failure);
-  callback_threads().run([operation] {
+  callbacks::run([operation](const std::exception_ptr &stuck) {
     const std::unique_ptr<Operation> ended(operation);
-    if (ended->due) ended->work->complete(*ended->due);
+    if (ended->due) stuck ? ended->due->setError(stuck) : ended->work->complete(*ended->due);
   });
 }
 
-void HostWork::finish_callbacks() { callback_threads().waitWorkComplete(); }
+void HostWork::start_timeout() {
+  group_->require_own();
+  std::atomic_ref(awaited_).store(1, std::memory_order_relaxed);
+}
 
 FuturePtr HostWork::end_one(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
@@ -93,6 +77,7 @@ void HostWork::complete(c10::ivalue::Future &future) const {
 }
 
 bool HostWork::isCompleted() {
+  group_->require_own();
   const std::scoped_lock lock(mutex_);
   return completed_ && (!future_ || future_->completed());
 }
@@ -105,6 +90,7 @@ int HostWork::sourceRank() const {
 }
 
 bool HostWork::wait(std::chrono::milliseconds timeout) {
+  start_timeout();
   FuturePtr future;
   const auto ended = [&] {
     std::unique_lock lock(mutex_);
@@ -120,6 +106,7 @@ bool HostWork::wait(std::chrono::milliseconds timeout) {
 }
 
 FuturePtr HostWork::getFuture() {
+  start_timeout();
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   future_ = make_future(c10::kCPU);

@@ -13,12 +13,18 @@ class HostWork final : public c10d::Work {
 
   HostWork(std::shared_ptr<Group> group, size_t operations, Tensors outputs);
 
-  // Starts one operation. Its buffers live until it ends, when the `written` ones are copied back.
-  void start(std::vector<Buffer> read, std::vector<Buffer> written, Post post);
+  // What lives until an operation ends. The `written` buffers are then copied back.
+  struct Held {
+    std::vector<Buffer> read;
+    std::vector<Buffer> written;
+    std::shared_ptr<void> other;
+  };
+
+  void start(Held held, Post post);
   // Where a receive notes its sender.
   int *sender() { return &sender_; }
-  // Waits for the callbacks of all futures so far.
-  static void finish_callbacks();
+  // Nonzero once somebody waits for this work or its future.
+  const uint64_t *awaited() const { return &awaited_; }
 
   bool isCompleted() override;
   int sourceRank() const override;
@@ -33,6 +39,7 @@ class HostWork final : public c10d::Work {
   static void on_done(void *context, const char *error) noexcept;
   // Returns the future that is now due, if any.
   FuturePtr end_one(std::exception_ptr error);
+  void start_timeout();
   void complete(c10::ivalue::Future &future) const;
   std::exception_ptr collect_error() const;
 
@@ -41,6 +48,7 @@ class HostWork final : public c10d::Work {
   Tensors outputs_;
   FuturePtr future_;
   int sender_ = TCCL_ANY_PEER;
+  uint64_t awaited_ = 0;
 };
 
 }  // namespace tccl

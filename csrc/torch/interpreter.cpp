@@ -3,12 +3,24 @@
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
+#include <csignal>
+
 namespace tccl::interpreter {
 namespace {
 
 constexpr std::chrono::milliseconds kSignalInterval{50};
 
 thread_local std::exception_ptr pending_interrupt;
+
+// Functions of C alone: any bytecode would run the handlers that are due.
+PyObject *getsignal = nullptr;
+PyObject *default_int_handler = nullptr;
+
+bool has_default_int_handler() {
+  const auto handler =
+      py::reinterpret_steal<py::object>(PyObject_CallFunction(getsignal, "i", SIGINT));
+  return handler.ptr() == default_int_handler;
+}
 
 py::object backend_function(const char *name) {
   return py::module_::import("tccl.backend").attr(name);
@@ -22,15 +34,21 @@ void without_gil(c10::function_ref<void()> action) {
   action();
 }
 
+void prepare() {
+  const py::module_ signals = py::module_::import("_signal");
+  getsignal = py::object(signals.attr("getsignal")).release().ptr();
+  default_int_handler = py::object(signals.attr("default_int_handler")).release().ptr();
+}
+
 bool interrupted() {
   if (pending_interrupt) return true;
   const bool runs_handlers = gettid() == getpid() && Py_IsInitialized();
   if (!runs_handlers) return false;
-  const PyGILState_STATE gil = PyGILState_Ensure();
-  if (PyErr_CheckSignals() != 0) {
+  const py::gil_scoped_acquire gil;
+  if (has_default_int_handler() && PyOS_InterruptOccurred() != 0) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
     pending_interrupt = std::make_exception_ptr(py::error_already_set());
   }
-  PyGILState_Release(gil);
   return pending_interrupt != nullptr;
 }
 

@@ -12,12 +12,16 @@ namespace tccl::interpreter {
 // Runs `action` without the GIL, whether or not this thread holds it.
 void without_gil(c10::function_ref<void()> action);
 
-// Runs the signal handlers, and says whether one raised. The exception is kept for this thread.
+// Once, with the GIL.
+void prepare();
+
+// Whether Ctrl-C has come, and would raise KeyboardInterrupt. That is then kept for this thread.
+// The program's own handlers are left for after the call, since one may make a call itself.
 bool interrupted();
 std::exception_ptr take_interrupt() noexcept;
 void throw_if_interrupted();
 
-// Polls `ended`, which should sleep a little, and throws what a signal handler raises. Returns
+// Polls `ended`, which should sleep a little, and throws on Ctrl-C. Returns
 // false once `timeout` has passed, unless that is kNoTimeout.
 bool wait_until(c10::function_ref<bool()> ended, std::chrono::milliseconds timeout);
 

@@ -46,14 +46,13 @@ class LocalGroup {
           .root = root};
       validate(request, rank, outputs.front());
       views.push_back(*calls.emplace_back(tccl_local_rank(group_->local(), rank), request).get());
+      calls.back().copy_in();
     }
     const tccl_status status = devices_.front().is_cuda()
                                    ? launch(views)
                                    : tccl_local_call(group_->local(), views.data(), nullptr);
-    for (const Call &call : calls) {
-      if (status != TCCL_BAD_ARGUMENT) call.output().copy_back();  // a failure's NaNs too
-    }
     check(status);
+    for (const Call &call : calls) call.output().copy_back();
   }
 
   std::map<std::string, uint64_t> counters(int rank) const {
@@ -63,8 +62,9 @@ class LocalGroup {
   }
 
   void close() {
+    group_->require_own();
     group_->close();
-    check(TCCL_OK);  // raises an interrupt
+    group_->throw_if_uncollected();
   }
 
  private:

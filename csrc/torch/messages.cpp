@@ -41,7 +41,7 @@ Tensors tensors_of(const std::vector<Message> &messages, bool sent) {
 
 // Messages in the core's terms, with their temporaries filled on the current stream.
 struct Exchange {
-  Exchange(const std::vector<Message> &messages, int *sender) {
+  Exchange(const std::vector<Message> &messages, int *sender, const uint64_t *awaited) {
     for (const Message &message : messages) {
       const Buffer &buffer = (message.send ? sent : received).emplace_back(message.tensors);
       // A failed receive then copies back no stray bytes. On CUDA this also loads the kernel that
@@ -52,7 +52,8 @@ struct Exchange {
                       .tag = message.tag,
                       .buffer = buffer.data(),
                       .bytes = message.tensors.front().nbytes(),
-                      .sender = message.send ? nullptr : sender});
+                      .sender = message.send ? nullptr : sender,
+                      .awaited = awaited});
     }
   }
 
@@ -91,29 +92,44 @@ WorkPtr Backend::recvAnysource(Tensors &tensors, int tag) {
   return post({.tensors = tensors, .tag = tag});
 }
 
+// Only its own thread follows the pointer, or removes the batch.
+Backend::Batch *Backend::own_batch() {
+  if (!any_batch_.load(std::memory_order_relaxed)) return nullptr;
+  group_->require_own();
+  const std::scoped_lock lock(mutex_);
+  const auto found = batches_.find(process::thread_number());
+  return found == batches_.end() ? nullptr : &found->second;
+}
+
+Backend::Batch Backend::take_own_batch() {
+  group_->require_own();
+  const std::scoped_lock lock(mutex_);
+  auto taken = batches_.extract(process::thread_number());
+  any_batch_ = !batches_.empty();
+  return taken ? std::move(taken.mapped()) : Batch();
+}
+
 // A batch's messages are checked at its end. An exception before that would leave torch in its
 // coalescing state, where it silently skips later collectives.
 WorkPtr Backend::post(Message message) {
-  if (!batching_) return exchange({std::move(message)}, /*batched=*/false);
-  const std::scoped_lock lock(mutex_);
-  batch_.messages.push_back(std::move(message));
+  Batch *batch = own_batch();
+  if (batch == nullptr) return exchange({std::move(message)}, /*batched=*/false);
+  for (at::Tensor &tensor : message.tensors) {
+    if (tensor.defined()) tensor = tensor.tensor_data();  // the caller may give it other data
+  }
+  batch->messages.push_back(std::move(message));
   return {};
 }
 
 void Backend::startCoalescing() {
-  Batch abandoned;
+  take_own_batch();  // one that an exception has left open
   const std::scoped_lock lock(mutex_);
-  std::swap(abandoned, batch_);
-  batching_ = true;
+  batches_.emplace(process::thread_number(), Batch());
+  any_batch_ = true;
 }
 
 WorkPtr Backend::endCoalescing() {
-  Batch batch;
-  {
-    const std::scoped_lock lock(mutex_);
-    std::swap(batch, batch_);
-    batching_ = false;
-  }
+  Batch batch = take_own_batch();
   if (!batch.messages.empty()) {
     batch.works.push_back(exchange(batch.messages, /*batched=*/true));
     batch.device = batch.messages.front().tensors.front().device();
@@ -154,10 +170,11 @@ WorkPtr Backend::exchange(std::vector<Message> messages, bool batched) {
 
 WorkPtr Backend::exchange_on_host(tccl_group *core, const std::vector<Message> &messages) {
   auto work = c10::make_intrusive<HostWork>(group_, 1, tensors_of(messages, /*sent=*/false));
-  Exchange all(messages, messages.size() == 1 ? work->sender() : nullptr);
-  work->start(std::move(all.sent), std::move(all.received), [&](const tccl_completion *completion) {
-    return tccl_host_exchange(core, all.list.data(), all.list.size(), completion);
-  });
+  Exchange all(messages, messages.size() == 1 ? work->sender() : nullptr, work->awaited());
+  work->start({.read = std::move(all.sent), .written = std::move(all.received)},
+              [&](const tccl_completion *completion) {
+                return tccl_host_exchange(core, all.list.data(), all.list.size(), completion);
+              });
   return work;
 }
 
@@ -165,16 +182,25 @@ WorkPtr Backend::exchange_on_gpu(tccl_group *core, const std::vector<Message> &m
                                  bool batched) {
   release_dropped_tensors();
   const Message &first = messages.front();
-  const int lane =
-      batched ? SideStreams::kBatches : SideStreams::lane_of(first.peer.value_or(0), first.send);
+  // As under NCCL, a batch keeps its place among the collectives.
+  const int lane = batched ? SideStreams::kCollectives
+                           : SideStreams::lane_of(first.peer.value_or(0), first.send);
   const c10::Stream side = side_streams_.get(first.tensors.front().device(), lane);
+  Tensors used;
+  for (const Message &message : messages) {
+    used.push_back(message.tensors.front());
+    // Pipelines release a sent tensor's storage at once, which holding it cannot prevent.
+    gpu::record_stream(used.back().storage(), side);
+  }
   const auto enqueue = [&] {
-    const Exchange all(messages, nullptr);
+    if (batched) check(tccl_cuda_order(core, gpu::handle(side)));
+    const Exchange all(messages, nullptr, nullptr);
     check(tccl_cuda_exchange(core, all.list.data(), all.list.size(), gpu::handle(side)));
     for (const Buffer &buffer : all.received) buffer.copy_back();
+    if (batched) check(tccl_cuda_order(core, gpu::handle(side)));
+    return batched ? tensors_of(messages, /*sent=*/false) : used;
   };
-  return c10::make_intrusive<StreamWork>(group_, side, tensors_of(messages, /*sent=*/true),
-                                         tensors_of(messages, /*sent=*/false), enqueue);
+  return c10::make_intrusive<StreamWork>(group_, side, used, enqueue);
 }
 
 }  // namespace tccl

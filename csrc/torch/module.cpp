@@ -3,8 +3,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
+#include "callbacks.h"
 #include "gpu.h"
-#include "host_work.h"
 #include "interpreter.h"
 #include "lazy_outputs.h"
 #include "local_group.h"
@@ -35,6 +35,8 @@ void bind_options(py::module_ &module) {
       .def(py::init(&make_options))
       .def_readonly("settings", &Options::settings)
       .def_readwrite("_nccl", &Options::nccl)
+      .def_readwrite("_job", &Options::job)
+      .def_readwrite("_host_only", &Options::host_only)
       .def_readwrite("_tunings", &Options::tunings)
       .def("__copy__", &Options::copy)
       .def("__deepcopy__", [](const Options &self, const py::dict &) { return self.copy(); })
@@ -91,7 +93,7 @@ void trim() {
 
 void close_all(bool patient) {
   Group::close_all(patient);
-  HostWork::finish_callbacks();
+  callbacks::finish();
   interpreter::throw_if_interrupted();
 }
 
@@ -101,6 +103,7 @@ void close_all(bool patient) {
 // NOLINTNEXTLINE: the macro's own code
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");  // binds the base classes
+  tccl::interpreter::prepare();
   tccl::keep_lazy_outputs();
   tccl::bind_options(module);
   tccl::bind_backend(module);

@@ -23,6 +23,9 @@ struct Options : c10d::Backend::Options {
 
   std::map<std::string, std::string> settings;
   std::vector<std::shared_ptr<Tuning>> tunings;
+  // Which of the process's default groups the global ranks are of, or 0 if that is not known.
+  uint64_t job = 0;
+  bool host_only = false;  // the process sees no GPU
   // The ProcessGroupNCCL.Options that these were made from, if any: a delegate gets them whole.
   c10::intrusive_ptr<c10d::Backend::Options> nccl;
 };

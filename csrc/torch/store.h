@@ -10,9 +10,6 @@ using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 StorePtr prefixed(const std::string &prefix, StorePtr store);
 
-// A part of `store` that no earlier group has used, the same on all ranks. Waits for no rank.
-StorePtr unused_part(const StorePtr &store, int rank, int size);
-
 // The core's view of `store`, which must outlive it.
 tccl_store adapt(c10d::Store &store);
 

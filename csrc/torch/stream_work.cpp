@@ -15,8 +15,7 @@ constexpr std::chrono::microseconds kPollInterval{20};
 
 struct DroppedWork {
   StreamWork::Ending ending;
-  Tensors inputs;
-  Tensors outputs;
+  std::vector<c10::Storage> held;
 };
 
 struct DroppedWorks {
@@ -30,6 +29,20 @@ DroppedWorks &dropped_works() {
   return *dropped;
 }
 
+void keep_until(StreamWork::Ending ending, std::vector<c10::Storage> held) {
+  DroppedWorks &dropped = dropped_works();
+  const std::scoped_lock lock(dropped.mutex);
+  auto &works = dropped.by_stream[ending.stream.id()];
+  works.push_back({.ending = std::move(ending), .held = std::move(held)});
+  dropped.any = true;
+}
+
+void hold(const Tensors &tensors, std::vector<c10::Storage> &held) {
+  for (const at::Tensor &tensor : tensors) {
+    if (tensor.defined() && tensor.is_cuda()) held.push_back(tensor.storage());
+  }
+}
+
 bool true_or_sleep(bool condition) {
   if (!condition) std::this_thread::sleep_for(kPollInterval);
   return condition;
@@ -39,16 +52,6 @@ bool true_or_sleep(bool condition) {
 
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
-}
-
-void wait_for_current_stream(const Group &group, c10::Device device) {
-  c10::Event event(device.type());
-  event.record(current_stream(device));
-  const auto ended = [&] {
-    group.throw_if_failed();
-    return true_or_sleep(gpu::has_happened(event));
-  };
-  interpreter::wait_until(ended, kNoTimeout);
 }
 
 void release_dropped_tensors() {
@@ -80,21 +83,22 @@ bool StreamWork::Ending::has_come() const {
   return captured ? !gpu::is_capturing(stream) : gpu::has_happened(event);
 }
 
-StreamWork::StreamWork(std::shared_ptr<Group> group, c10::Stream side, Tensors inputs,
-                       Tensors outputs, c10::function_ref<void()> enqueue)
+StreamWork::StreamWork(std::shared_ptr<Group> group, c10::Stream side, const Tensors &used,
+                       c10::function_ref<Tensors()> enqueue)
     : group_(std::move(group)),
       ending_{.stream = side},
-      inputs_(std::move(inputs)),
-      outputs_(std::move(outputs)),
+      caller_(current_stream(side.device())),
       future_(make_future(side.device())) {
-  const c10::Stream caller = current_stream(side.device());
+  const c10::Stream caller = caller_;
+  held_.reserve(used.size() + 1);
+  hold(used, held_);
   ending_.captured = gpu::is_capturing(caller);
   if (ending_.captured) forked_from_ = gpu::capture_frontier(caller);
   ending_.event.record(caller);
   ending_.event.block(side);
   const c10::StreamGuard on_side(side);
   try {
-    enqueue();
+    outputs_ = enqueue();
   } catch (const std::exception &) {
     // Nobody will wait for what was enqueued, and a capture needs its side streams rejoined.
     ending_.event.record(side);
@@ -102,17 +106,18 @@ StreamWork::StreamWork(std::shared_ptr<Group> group, c10::Stream side, Tensors i
     throw;
   }
   ending_.event.record(side);
+  if (outputs_.size() == 1) hold(outputs_, held_);  // which may be a temporary
   future_->markCompleted(outputs_);
 }
 
 StreamWork::~StreamWork() {
-  if (waited_) return;
-  DroppedWorks &dropped = dropped_works();
-  const std::scoped_lock lock(dropped.mutex);
-  auto &works = dropped.by_stream[ending_.stream.id()];
-  works.push_back(
-      {.ending = std::move(ending_), .inputs = std::move(inputs_), .outputs = std::move(outputs_)});
-  dropped.any = true;
+  if (held_.empty() || group_->is_inherited()) return;
+  keep_until(std::move(ending_), std::move(held_));
+}
+
+bool StreamWork::isCompleted() {
+  group_->require_own();
+  return ending_.has_come();
 }
 
 // The work already follows the nodes that it forked from. Were they kept, each of a run of calls
@@ -126,21 +131,28 @@ void StreamWork::rejoin(c10::Stream caller) {
 }
 
 void StreamWork::synchronize() {
+  group_->require_own();
   // An event cannot be waited for across the start or the end of a capture.
   const c10::Stream caller = current_stream(ending_.stream.device());
   const bool near_capture = ending_.captured || gpu::is_capturing(caller);
   if (!near_capture || !ending_.has_come()) rejoin(caller);
   forget(*this);
-  Tensors released;
-  const std::scoped_lock lock(mutex_);
-  released.swap(inputs_);
-  waited_ = true;
+  std::unique_lock lock(mutex_);
+  std::vector<c10::Storage> held = std::exchange(held_, {});
+  lock.unlock();
+  // Only this stream has waited. Memory of its own can be reused at once, which keeps peak memory
+  // independent of timing; any other must wait for the stream.
+  std::erase_if(held, [&](const auto &storage) { return gpu::try_record_stream(storage, caller); });
+  if (held.empty() || caller == caller_) return;
+  Ending waited = {.stream = caller, .captured = gpu::is_capturing(caller)};
+  waited.event.record(caller);
+  keep_until(std::move(waited), std::move(held));
 }
 
 bool StreamWork::wait(std::chrono::milliseconds timeout) {
   if (timeout != kNoTimeout && !ending_.captured) {
     const bool ended =
-        interpreter::wait_until([&] { return true_or_sleep(ending_.has_come()); }, timeout);
+        interpreter::wait_until([&] { return true_or_sleep(isCompleted()); }, timeout);
     group_->throw_if_failed();
     if (!ended) throw_wait_timeout(timeout);
   }

@@ -12,17 +12,13 @@ namespace tccl {
 
 c10::Stream current_stream(c10::Device device);
 
-// Blocks until the work so far on `device`'s current stream has ended, or the group has failed.
-void wait_for_current_stream(const Group &group, c10::Device device);
-
-// Lets go of the tensors of dropped Works whose kernels have ended since. Cheap if there are none.
+// Lets go of the memory of dropped Works whose kernels have ended since. Cheap if there are none.
 void release_dropped_tensors();
 
 // A group's side streams, by lane. What waits for a peer in one lane holds up no other.
 class SideStreams {
  public:
   static constexpr int kCollectives = -1;
-  static constexpr int kBatches = -2;
   static int lane_of(int peer, bool send) { return (2 * peer) + (send ? 1 : 0); }
 
   explicit SideStreams(bool high_priority) : high_priority_(high_priority) {}
@@ -41,15 +37,15 @@ class SideStreams {
 // The Work of operations on a side stream.
 class StreamWork final : public c10d::Work {
  public:
-  // Runs `enqueue` with `side` as the current stream, after the work so far on the caller's.
-  // `inputs` stay alive until wait() or until the kernels end, and `outputs` at least as long.
-  StreamWork(std::shared_ptr<Group> group, c10::Stream side, Tensors inputs, Tensors outputs,
-             c10::function_ref<void()> enqueue);
+  // Runs `enqueue` with `side` as the current stream, after the work so far on the caller's. It
+  // returns the result. The memory of that and of `used` is not reused before the kernels end.
+  StreamWork(std::shared_ptr<Group> group, c10::Stream side, const Tensors &used,
+             c10::function_ref<Tensors()> enqueue);
   StreamWork(const StreamWork &) = delete;
   StreamWork &operator=(const StreamWork &) = delete;
   ~StreamWork() override;
 
-  bool isCompleted() override { return ending_.has_come(); }
+  bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
   std::exception_ptr exception() const override { return group_->failure(); }
   Tensors result() override { return outputs_; }
@@ -74,10 +70,10 @@ class StreamWork final : public c10d::Work {
   std::shared_ptr<Group> group_;
   Ending ending_;
   gpu::Nodes forked_from_;  // in a capture
-  Tensors inputs_;
+  c10::Stream caller_;
+  std::vector<c10::Storage> held_;  // until the first wait
   Tensors outputs_;
   FuturePtr future_;
-  bool waited_ = false;
 };
 
 }  // namespace tccl

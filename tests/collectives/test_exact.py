@@ -1,6 +1,7 @@
 """Every collective, type, operator, count and layout gives the oracle's bits on every path."""
 
 import torch
+import torch.distributed as dist
 
 from harness import KIB, Case, check, check_all, each_path, on_ranks
 from harness.forms import FORMS, MOVING, every_variant
@@ -116,3 +117,19 @@ def test_sixteen_ranks(me):
         cases = [Case(form, 3001, root=15) for form in FORMS]
         check_all(me, cases, path, max_ctas=8)  # 16 ranks on one GPU must fit its SMs.
     check_all(me, [Case("all_reduce", 30_001)], "two_shot", max_ctas=8)
+
+
+@on_ranks(2, 3)
+def test_min_and_max_pass_a_nan_on_and_an_integer_average_does_not_wrap(me):
+    for count in (4, 300_000):
+        for op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX):
+            tensor = me.full(count, 1)
+            tensor[me.rank] = torch.nan
+            dist.all_reduce(tensor, op)
+            assert tensor.isnan().nonzero().flatten().tolist() == list(range(me.size))
+        for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64):
+            info = torch.iinfo(dtype)
+            for end, inwards in ((info.max, -1), (info.min, 1)):
+                tensor = me.full(count, end + inwards * (me.rank == 0), dtype)
+                dist.all_reduce(tensor, dist.ReduceOp.AVG)
+                assert tensor.unique().tolist() == [end + inwards if end else 0]

@@ -15,7 +15,7 @@ ARTIFACT_SOURCES := $(call tests_in,artifacts)
 
 HOOK := -DTCCL_STEP_HOOK=tccl_test_step
 COMPILE_TEST = $(CC) $(LANGUAGE) $(HOOK) $(WARNINGS) -Werror -O1 -g1 -MMD -MP
-LINK_TEST = $(CC) -pthread -Wl,--wrap=calloc,--wrap=aligned_alloc,--wrap=mmap,--wrap=tccl_cpu_run
+LINK_TEST = $(CC) -pthread -Wl,--wrap=calloc,--wrap=aligned_alloc,--wrap=mmap,--wrap=tccl_cpu_try
 
 SANITIZE_address := -fsanitize=address,undefined -fno-sanitize-recover=all
 # ThreadSanitizer ignores fences. The protocol's fences order only atomic words, never data.

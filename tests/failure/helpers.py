@@ -79,8 +79,13 @@ def is_poisoned(call):
 
 
 def is_untouched(call):
-    """As after an eager call that was refused because its group had already failed."""
+    """Every byte is as it was before the call."""
     return all(
         torch.equal(guarded.raw, guarded.paint(torch.empty_like(guarded.raw), buffer.before))
         for guarded, buffer in zip(call.buffers, call.plan.buffers, strict=True)
     )
+
+
+def is_as_a_failure_leaves_it(call):
+    """A blocking CPU call that has moved no data keeps its tensors. Any other has poisoned them."""
+    return is_poisoned(call) if call.me.cuda else is_untouched(call)

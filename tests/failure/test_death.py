@@ -106,3 +106,25 @@ def test_killed_inside_init_process_group(me):
     time.sleep(1 if me.rank == 1 else 0)  # So rank 2 cannot finish before it dies.
     with within(5.5), fails(GONE):
         dist.init_process_group("tccl", timeout=timedelta(seconds=15))
+
+
+@pytest.mark.parametrize("then_leaves", [False, True])
+@kills_rank_2
+def test_catching_a_death_once_counts_for_all_groups(me, then_leaves):
+    """If `then_leaves`, the other group lacks the dead rank, and fails as a survivor leaves it."""
+    other = me.group(SURVIVORS if then_leaves else None, exit_after_s=1)
+    me.warm_up()
+    if me.rank in SURVIVORS or not then_leaves:
+        me.warm_up(other)
+    if me.rank == 0:
+        dist.all_reduce(me.full(4, 1), group=other, async_op=True)
+    me.meet()
+    if me.rank == 2:
+        die()
+    with fails(GONE):
+        dist.all_reduce(me.full(4, 1).cpu())
+    me.meet(among=SURVIVORS)
+    if me.rank == 0:
+        time.sleep(2)
+        assert me.output().count(" is gone") == 2
+    dist.destroy_process_group(other)

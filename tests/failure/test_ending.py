@@ -15,6 +15,7 @@ import torch.distributed as dist
 import tccl
 from failure.helpers import Trial, each_mode, fails
 from harness import MIB, Call, Case, capture, check, cpu_only, cuda_only, on_ranks, within
+from harness.marks import CUDA
 from harness.scripts import run_script, torchrun
 
 
@@ -42,11 +43,11 @@ def test_destroy_with_a_call_that_the_peer_will_never_make(me):
     if me.rank == 0:
         dist.all_reduce(tensor, group=group, async_op=True)
     me.meet()
-    with within(3):
+    with within(3), contextlib.nullcontext() if me.rank else fails("rank 1 is gone"):
         dist.destroy_process_group(group)
-        me.sync()
     if me.rank == 0:
         assert tensor.isnan().all()
+        dist.destroy_process_group(group)  # The failure is collected now.
     check(me, Case("all_reduce", MIB))
 
 
@@ -62,7 +63,7 @@ def post(me, kind, tensor, group):
 
 
 def destroy_with_unmet_work(me, kinds, unmet):
-    group = me.group()
+    group = me.group(exit_after_s=0)
     me.warm_up(group)
     tensors = [me.full(4 * MIB, 1) for _ in kinds[me.rank]]  # More than a channel holds.
     me.meet()
@@ -100,7 +101,7 @@ def test_destroy_with_receives_that_only_the_host_has(me, kinds, unmet):
 
 @on_ranks(2)
 def test_a_barrier_against_a_rank_that_destroys_with_a_receive_pending(me):
-    group = me.group()
+    group = me.group(exit_after_s=0)
     me.warm_up(group)
     tensor = me.full(10, 1)
     me.meet()
@@ -201,6 +202,9 @@ def test_replaying_a_graph_whose_group_is_destroyed(me, path):
         trial.start()
         me.sync()
     me.meet()
+    with fails(f"rank {me.rank} replayed a graph after the group was destroyed"):
+        tccl.check()
+    tccl.check()
     assert trial.tensors[0].isnan().all()
     assert all(tensor.min() == tensor.max() == 7 for tensor in squatters)
     check(me, Case("all_reduce", 20_000), successor, path)
@@ -243,3 +247,23 @@ def test_the_process_lives_if_it_collects_the_failure_or_opts_out(me, mode):
             tccl.check()
     time.sleep(1.3)
     check(me, Case("all_reduce", 10))
+
+
+ENDINGS = [
+    ("cpu", "destroy", 1),
+    ("cpu", "exit", 1),
+    ("cpu", "collect", 0),
+    ("cpu", "standing_receive", 0),
+    *(
+        pytest.param("cuda", ending, 1, marks=CUDA.marks)
+        for ending in ("destroy", "exit", "replay")
+    ),
+]
+
+
+@pytest.mark.parametrize(("device", "ending", "status"), ENDINGS)
+def test_the_exit_status_tells_of_a_failure_that_nobody_collected(tmp_path, device, ending, status):
+    job = Path(__file__).parent / "jobs" / "end_after_a_failure.py"
+    output = run_script([sys.executable, job, device, ending, tmp_path], device)
+    assert f"statuses [{status}, {status}]" in output
+    assert (tmp_path / "0").read_text() == "never flushed"

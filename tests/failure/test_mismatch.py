@@ -61,8 +61,11 @@ def test_every_kind_of_difference(me, mode):
         with within(1), fails(*words):
             trial.finish()
         poisoned = is_poisoned(trial)
-        assert poisoned or (mode == "eager" and is_untouched(trial))
-        assert sum(me.meet(poisoned)) >= 2
+        if me.cuda:
+            assert poisoned or (mode == "eager" and is_untouched(trial))
+            assert sum(me.meet(poisoned)) >= 2
+        else:
+            assert is_untouched(trial)
         discard(me, group)
     check(me, SMALL)
 
@@ -190,16 +193,14 @@ def test_calls_queued_behind_a_failed_one_end_too(me):
 @cuda_only
 @pytest.mark.parametrize("order", [1, -1])
 @on_ranks(2)
-def test_two_graphs_of_one_group_at_once(me, order):
-    trials = [Trial(me, case, "replayed") for case in (SMALL, LARGE)]
-    streams = [torch.cuda.Stream() for _ in trials]
+def test_replays_and_eager_calls_on_separate_streams_keep_the_order_of_their_launches(me, order):
+    trials = [Trial(me, case, "replayed") for case in (SMALL, LARGE)][::order]
+    trials += [Trial(me, SMALL, "eager"), Trial(me, LARGE, "replayed")]
     me.meet()
-    with within(1), fails("rank 0", "at once"):
-        if me.rank == 0:
-            for trial, stream in zip(trials[::order], streams, strict=True):
-                with torch.cuda.stream(stream):
-                    trial.start()
-            me.sync()
-        me.meet()
-        for _ in range(2):  # The first may still find all of rank 0's data, and be right.
-            trials[0].finish()
+    for trial in trials:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            occupy_stream(0.1 * (me.rank == 0 and trial is trials[0]))
+            trial.start()
+    settle(me)
+    for trial in trials:
+        trial.verify()

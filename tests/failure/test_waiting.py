@@ -10,7 +10,15 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from failure.helpers import Trial, bulk_paths, discard, each_mode, fails, is_poisoned, settle
+from failure.helpers import (
+    Trial,
+    bulk_paths,
+    discard,
+    each_mode,
+    fails,
+    is_as_a_failure_leaves_it,
+    settle,
+)
 from harness import MIB, Case, check, on_ranks, within
 from harness.forms import every_variant
 from tccl import ops
@@ -29,7 +37,7 @@ def test_ranks_that_never_call_are_named_with_their_last_calls(me, mode):
             with within(2, least_s=0.7), fails(*words) as failure:
                 trial.finish()
             assert not re.search(r"rank [02] \(", str(failure.value))
-            assert is_poisoned(trial), trial.case
+            assert is_as_a_failure_leaves_it(trial), trial.case
         discard(me, group)
 
 
@@ -121,7 +129,7 @@ def test_abort_from_another_thread_ends_every_collective(me, mode):
                 trial.finish()
             aborter.join()
             if not case.in_place:
-                assert is_poisoned(trial), trial.case
+                assert is_as_a_failure_leaves_it(trial), trial.case
         discard(me, group)
     check(me, Case("all_reduce", MIB))
 

@@ -24,11 +24,11 @@ def reduce(terms, op):
 
 
 def least(a, b):
-    return torch.where(a.isnan() | (b < a) | ((b == a) & b.signbit()), b, a)
+    return torch.where(b.isnan() | (b < a) | ((b == a) & b.signbit()), b, a)
 
 
 def greatest(a, b):
-    return torch.where(a.isnan() | (b > a) | ((b == a) & a.signbit()), b, a)
+    return torch.where(b.isnan() | (b > a) | ((b == a) & a.signbit()), b, a)
 
 
 SUMS = dict.fromkeys(["SUM", "AVG", "PREMUL_SUM"], torch.add)
@@ -63,6 +63,8 @@ def reduce_integers(terms, op):
     twin = signed_twin(terms.dtype)
     unsigned = terms.dtype in UNSIGNED
     rows = terms.view(twin)
+    if op == "AVG":
+        return average(rows, unsigned).view(terms.dtype)
     if op == "PREMUL_SUM":
         rows = [row * int(premul_factor(rank, twin)) for rank, row in enumerate(rows)]
     if unsigned and op in ("MIN", "MAX"):
@@ -70,14 +72,16 @@ def reduce_integers(terms, op):
         total = functools.reduce(INTEGER_STEPS[op], rows ^ top_bit) ^ top_bit
     else:
         total = functools.reduce(INTEGER_STEPS[op], rows)
-    if op == "AVG" and unsigned:
-        total = divide_unsigned(total, len(terms))
-    elif op == "AVG":
-        total = torch.div(total, len(terms), rounding_mode="trunc")
     return total.view(terms.dtype)
 
 
-def divide_unsigned(bits, divisor):
-    half = (bits >> 1) & torch.iinfo(bits.dtype).max
-    quotient = half // divisor * 2
-    return quotient + (bits - quotient * divisor >= divisor)
+def average(rows, unsigned):
+    """The exact sum over the count, towards zero: from each term's own quotient and remainder."""
+    count, bits, wide = len(rows), 8 * rows.element_size(), rows.long()
+    quotients, remainders = wide // count, wide % count
+    if unsigned:  # A term that reads as negative is 2**bits larger.
+        quotients = quotients + (wide < 0) * ((2**bits // count + 2**63) % 2**64 - 2**63)
+        remainders = remainders + (wide < 0) * (2**bits % count)
+    floor = quotients.sum(0) + remainders.sum(0) // count
+    inexact = remainders.sum(0) % count != 0
+    return (floor if unsigned else floor + ((floor < 0) & inexact)).to(rows.dtype)

@@ -1,9 +1,11 @@
 """Memory whose release tccl is not told of is never shared, and works all the same."""
 
+import time
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tccl
 from harness import MIB, Call, Case, check, counting, cuda_only, on_ranks, with_env
@@ -42,3 +44,25 @@ def test_a_pluggable_allocator(me, library):
     torch.cuda.memory.change_current_allocator(allocator)
     me.init()
     check_stays_staged(me)
+
+
+@pytest.fixture
+def slab(tmp_path):
+    return build_library(Path(__file__).with_name("slab.cu"), tmp_path)
+
+
+@on_ranks(2, reuse=False)
+def test_a_pool_whose_segments_are_parts_of_one_allocation(me, slab):
+    allocator = torch.cuda.memory.CUDAPluggableAllocator(slab, "allocate", "release")
+    pool = torch.cuda.MemPool(allocator.allocator())
+    with torch.cuda.use_mem_pool(pool):
+        first, second = me.full(8 * MIB, 7), me.full(8 * MIB, 0)
+    with counting(me) as taken:
+        for value in range(10):
+            dist.all_reduce(second.fill_(value + me.rank))
+            assert second.min() == second.max() == 2 * value + 1
+            time.sleep(0.02)
+    assert first.min() == first.max() == 7
+    assert taken.calls == {"staged": 10}
+    assert "refused" in taken.staged_because
+    del first, second, pool

@@ -83,3 +83,11 @@ def test_fallback_error_refuses(me):
 def test_more_ranks_than_tccl_serves(me):
     assert "16" in tccl.stats()["handed_on"]
     check(me, SUM)
+
+
+@cpu_only
+@on_ranks(2)
+def test_sparse_tensors_reach_the_backend_that_serves_them(me):
+    sparse = torch.eye(3)[me.rank].to_sparse()
+    dist.all_reduce(sparse, group=me.group(host_id=me.rank))
+    assert sparse.to_dense().tolist() == [1, 1, 0]

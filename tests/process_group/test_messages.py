@@ -1,12 +1,15 @@
 """send, recv and their batches."""
 
+import functools
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from harness import Case, check, counting, cpu_only, cuda_only, on_ranks, with_env
+from failure.helpers import fails
+from harness import Case, check, counting, cpu_only, cuda_only, on_ranks, with_env, within
 from harness.calls import Guarded
 from harness.values import DTYPES, make_terms
 
@@ -185,3 +188,39 @@ def test_a_ring_with_one_hardware_queue(me):
     for seed in range(6):
         exchange(me, ring(me), 30_000_001, seed, receives_first=seed % 2)
         check(me, Case("all_reduce", 1_000_000, async_op=True), seed=seed)
+
+
+@cpu_only
+@on_ranks(2, 3)
+def test_a_timeout_starts_when_somebody_waits(me):
+    group, flags = me.group(), [me.full(1, 0), me.full(1, 0)]
+    me.meet()
+    group.set_timeout(timedelta(seconds=0.4))
+    stop, never = (dist.irecv(flag, 1, group, tag) for tag, flag in enumerate(flags))
+    time.sleep(1)
+    if me.rank == 1:
+        for rank in range(me.size):
+            dist.isend(me.full(1, 7), rank, group).wait()
+    stop.wait()
+    me.meet()
+    if me.rank == 0:
+        assert flags[0] == 7
+        with within(1.2, least_s=0.35), fails("timed out after 0.4 s waiting for rank 1"):
+            never.wait()
+
+
+@cpu_only
+@pytest.mark.parametrize("source", [0, None])
+@on_ranks(2)
+def test_thirty_thousand_messages_with_their_tags_in_any_order(me, source):
+    count = 30_000
+    tags = torch.randperm(count, generator=torch.Generator().manual_seed(me.rank)).tolist()
+    values = torch.zeros(count) if me.rank else torch.arange(float(count))
+    post = (
+        functools.partial(dist.irecv, src=source)
+        if me.rank
+        else functools.partial(dist.isend, dst=1)
+    )
+    for work in [post(values[tag], tag=tag) for tag in tags]:
+        work.wait()
+    assert torch.equal(values, torch.arange(float(count)))

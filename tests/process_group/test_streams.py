@@ -1,5 +1,7 @@
 """Calls follow CUDA's streams, leave the host free, and get along with other kernels."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -50,6 +52,59 @@ def test_a_group_orders_its_calls_across_streams(me):
     me.sync()
     for call in calls:
         call.verify()
+
+
+@on_ranks(2)
+def test_the_default_streams_of_two_threads_are_two_streams(me):
+    def run(call, late_s):
+        me.select_device()
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):  # cudaStreamPerThread
+            occupy_stream(late_s)
+            call.run()
+
+    me.warm_up()
+    calls = [Call(me, Case("all_reduce", count)) for count in (10, 1000)]
+    me.sync()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(run, calls[0], 0.2 * me.rank).result()
+        second.submit(run, calls[1], 0).result()
+        me.sync()
+    for call in calls:
+        call.verify()
+
+
+@on_ranks(2)
+def test_copies_through_a_temporary_keep_the_groups_order(me):
+    me.warm_up()
+    for late_s in (0, 0.1):
+        tensor = me.full(2 * MIB, me.rank + 1)[::2]
+        occupy_stream(late_s * me.rank)
+        dist.all_reduce(tensor, async_op=True)
+        dist.all_reduce(tensor)
+        assert tensor.unique().tolist() == [6]
+
+
+@on_ranks(2)
+def test_a_batch_of_messages_keeps_its_place_among_the_collectives(me):
+    me.warm_up()
+    for late_s in (0, 0.1):
+        total, received = me.full(MIB, me.rank + 1), me.full(MIB, 0)
+        occupy_stream(late_s * me.rank)
+        dist.all_reduce(total, async_op=True)
+        pair = [dist.P2POp(dist.isend, total, me.next), dist.P2POp(dist.irecv, received, me.next)]
+        dist.batch_isend_irecv(pair)
+        dist.all_reduce(received)
+        assert received.unique().tolist() == [6]
+
+
+@on_ranks(2)
+def test_futures_hold_what_nccls_do(me):
+    block = me.full(6, me.rank).view(2, 3)
+    for outputs in (block.new_empty(2, 2, 3).unbind(), [block.clone(), block.clone()]):
+        (stacked,) = dist.all_gather(list(outputs), block, async_op=True).get_future().wait()
+        assert torch.equal(stacked, torch.stack([block * 0, block * 0 + 1]))
+    (passed,) = (dist.irecv if me.rank else dist.isend)(block, me.next).get_future().wait()
+    assert passed.data_ptr() == block.data_ptr()
 
 
 @on_ranks(2)

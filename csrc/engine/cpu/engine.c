@@ -11,6 +11,8 @@
 /* A transfer is complete when tccl_move returns, so there is nothing to keep or to drain. */
 typedef void tccl_mover;
 
+static _Thread_local bool wrote_output;
+
 static void tccl_drain(tccl_mover *mover) { (void)mover; }
 
 static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
@@ -21,6 +23,8 @@ static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover
   char *addresses[2 * TCCL_MAX_RANKS] = {NULL};
   for (unsigned i = 0; i < entry->sources + entry->destinations; i++) {
     addresses[i] = tccl_address(cta, transfer, i);
+    wrote_output |= i >= entry->sources &&
+                    transfer->program->regions[entry->first_region + i].buffer == TCCL_OUTPUT;
   }
   if (operation == TCCL_COPY) {
     for (unsigned d = 1; d <= entry->destinations; d++) {
@@ -61,6 +65,7 @@ TCCL_INLINE uint64_t tccl_read_word(const char *address, unsigned bytes) {
 }
 
 TCCL_INLINE void tccl_write_word(char *address, unsigned bytes, uint64_t word) {
+  wrote_output = true;
   copy_word(address, &word, bytes);
 }
 
@@ -118,13 +123,47 @@ bool tccl_cpu_run(const tccl_launch *launch, const tccl_blocks *blocks, const tc
                     extras->pace.window_bytes ? &extras->pace : NULL, &cta, NULL, index);
     }
   }
-  if (extras->norm.width && !fused) norm_rows(&extras->norm, dtype);
+  bool succeeded = !tccl_load_relaxed(&launch->site.state->stopped);
+  if (extras->norm.width && !fused && succeeded) norm_rows(&extras->norm, dtype);
+  if (!succeeded) tccl_poison_normed(launch, &extras->norm);
   (void)fesetenv(&callers);
-  return !tccl_load_relaxed(&launch->site.state->stopped);
+  return succeeded;
+}
+
+/* In one process, peers write a rank's output themselves, once they hold every announcement. */
+static bool peers_may_have_written(const tccl_launch *launch) {
+  const tccl_state *state = launch->site.state;
+  uint64_t epoch = tccl_load_relaxed(&state->epoch);
+  if (launch->signature.shots || launch->locations[TCCL_OUTPUT].slot == TCCL_UNSHARED_SLOT ||
+      tccl_cause_of(tccl_load_relaxed(&state->stopped)) == TCCL_MISMATCH) {
+    return false;
+  }
+  TCCL_FOR_RANKS(peer, tccl_served_peers(&launch->site)) {
+    const tccl_control *control = (const tccl_control *)state->workspaces[peer];
+    bool holds_all = true;
+    for (unsigned rank = 0; rank < launch->site.ranks; rank++) {
+      uint64_t word = tccl_load_relaxed(control->announcements[tccl_parity(epoch)][rank]);
+      holds_all &= tccl_tag_of(word) == tccl_tag(epoch);
+    }
+    if (holds_all) return true;
+  }
+  return false;
+}
+
+bool tccl_cpu_try(const tccl_launch *launch, const tccl_blocks *blocks, const tccl_extras *extras,
+                  const tccl_schedule *schedule) {
+  /* A paced call's consumer is released either way, and must find NaNs. */
+  if (extras->pace.window_bytes) return tccl_cpu_run(launch, blocks, extras, schedule);
+  tccl_launch sparing = *launch;
+  sparing.poisoned[0] = sparing.poisoned[1] = (tccl_range){0, 0};
+  wrote_output = false;
+  if (tccl_cpu_run(&sparing, blocks, extras, schedule)) return true;
+  if (wrote_output || peers_may_have_written(launch)) tccl_cpu_poison(launch, extras);
+  return false;
 }
 
 void tccl_cpu_poison(const tccl_launch *launch, const tccl_extras *extras) {
   tccl_poison_output(launch);
-  tccl_poison_normed(&extras->norm);
+  tccl_poison_normed(launch, &extras->norm);
   tccl_release_consumer(&extras->pace);
 }

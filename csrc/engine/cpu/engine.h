@@ -9,6 +9,13 @@
 bool tccl_cpu_run(const tccl_launch *launch, const tccl_blocks *blocks, const tccl_extras *extras,
                   const tccl_schedule *schedule);
 
+/* The same, but a call that fails before its output has been written leaves that as it was. */
+bool tccl_cpu_try(const tccl_launch *launch, const tccl_blocks *blocks, const tccl_extras *extras,
+                  const tccl_schedule *schedule);
+
+/* This rank's barrier `number`, from 1 on. `*calls` becomes the least that any rank gave. */
+bool tccl_cpu_barrier(const tccl_site *site, uint64_t number, uint64_t *calls);
+
 /* For a call whose turn comes after the group has failed: leaves what a failed run would. */
 void tccl_cpu_poison(const tccl_launch *launch, const tccl_extras *extras);
 

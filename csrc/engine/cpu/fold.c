@@ -15,7 +15,25 @@ enum { BLOCK_ELEMENTS = 1024 };
 #define WIDEST_VECTORS
 #endif
 
+/* An integer's sum has wrapped, so its average starts again from the terms. */
+TCCL_INLINE uint64_t average_integers(const tccl_fold_job *job, uint64_t index, size_t bytes,
+                                      bool is_signed) {
+  tccl_wide_sum sum = {0};
+  size_t spare_bits = 64 - 8 * bytes;
+  for (unsigned s = 0; s < job->sources; s++) {
+    uint64_t term = 0;
+    memcpy(&term, job->addresses[s] + index * bytes, bytes);
+    if (is_signed) term = (uint64_t)((int64_t)(term << spare_bits) >> spare_bits);
+    tccl_add_wide(&sum, term, is_signed);
+  }
+  return tccl_divide_wide(sum, job->sources);
+}
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types. */
+#define AVERAGE_FLOAT(type, job, index, sum) ((sum) / (type)(job)->sources)
+#define AVERAGE_INTEGER(type, job, index, sum) \
+  (type) average_integers(job, index, sizeof(type), (type) - 1 < 1)
+
 #define DEFINE_FOLD(NAME, name, stored, type, kind)                                           \
   TCCL_INLINE type term_##name(tccl_op op, stored value, double factor) {                     \
     type term = tccl_widen_##name(value);                                                     \
@@ -37,7 +55,7 @@ enum { BLOCK_ELEMENTS = 1024 };
       }                                                                                       \
     }                                                                                         \
     for (uint64_t i = 0; op == TCCL_AVG && i < count; i++) {                                  \
-      sums[i] = tccl_divide_##name(sums[i], sources);                                         \
+      sums[i] = AVERAGE_##kind(type, job, first + i, sums[i]);                                \
     }                                                                                         \
     stored *results = (stored *)job->addresses[sources] + first;                              \
     for (uint64_t i = 0; i < count; i++) results[i] = tccl_narrow_##name(sums[i]);            \

@@ -23,9 +23,9 @@ typedef struct tccl_norm_place {
   uint32_t group;  /* in that row */
 } tccl_norm_place;
 
-TCCL_COLD void tccl_poison_normed(const tccl_norm_job *norm) {
-  tccl_range all = {0, norm->rows * norm->row_bytes};
-  tccl_poison(norm->normed, all);
+/* It is as long as the output, and fares alike. */
+TCCL_COLD void tccl_poison_normed(const tccl_launch *launch, const tccl_norm_job *norm) {
+  if (norm->width) tccl_poison(norm->normed, launch->poisoned[0]);
 }
 
 TCCL_INLINE void tccl_next_group(const tccl_norm_job *norm, const tccl_norm_duty *duty,

@@ -29,7 +29,7 @@ TCCL_INLINE void tccl_run_one_shot(const tccl_launch *launch, const tccl_waybill
   uint64_t data = sent.bytes ? tccl_read_input(launch, &sent) : 0; /* while the epoch is claimed */
   tccl_prefetch_input(launch);
   if (!tccl_enter(launch, NULL, cta, index, !launch->gated)) {
-    if (norm && index == 0) tccl_poison_normed(norm);
+    if (norm && index == 0) tccl_poison_normed(launch, norm);
     return;
   }
   uint64_t epoch = cta->epoch;
@@ -46,8 +46,9 @@ TCCL_INLINE void tccl_run_one_shot(const tccl_launch *launch, const tccl_waybill
   if (launch->signature.ctas == 1 && !launch->gated) tccl_admit_next_once_served();
 
   bool two_shot = shots == 2;
-  bool going =
-      launch->arithmetic.op != TCCL_PREMUL_SUM || !tccl_sync_stopped(cta); /* for factors */
+  /* The factors come with the announcements. A CTA of one thread has read those by now anyway. */
+  bool agrees_first = launch->arithmetic.op == TCCL_PREMUL_SUM || TCCL_CREW_THREADS == 1;
+  bool going = !agrees_first || !tccl_sync_stopped(cta);
   if (going && two_shot) {
     tccl_relay_shard(launch, waybill, cta, workspaces, received, norm != NULL, most_ranks, fold);
   }
@@ -63,7 +64,7 @@ TCCL_INLINE void tccl_run_one_shot(const tccl_launch *launch, const tccl_waybill
   if (departure == TCCL_EARLY) return;
   tccl_end_call(launch, cta, departure == TCCL_LAST_OF_FAILED,
                 two_shot ? TCCL_PATH_TWO_SHOT : TCCL_PATH_ONE_SHOT);
-  if (norm && departure == TCCL_LAST_OF_FAILED) tccl_poison_normed(norm);
+  if (norm && departure == TCCL_LAST_OF_FAILED) tccl_poison_normed(launch, norm);
 }
 
 #endif

@@ -44,6 +44,8 @@ bool tccl_cuda_settle(tccl_host_wait *wait) { return true; }
 bool tccl_cuda_free_remains(void) { return false; }
 uint64_t tccl_cuda_bytes(const tccl_group *group) { return 0; }
 
-/* NOLINTEND(misc-unused-parameters) */
+tccl_status tccl_cuda_order(tccl_group *group, void *stream) { return TCCL_OK; }
 
-void tccl_cuda_close(tccl_group *group) { free(group->sides[TCCL_CUDA_SIDE].mailbox); }
+void tccl_cuda_close(tccl_group *group, bool quiet) { free(group->sides[TCCL_CUDA_SIDE].mailbox); }
+
+/* NOLINTEND(misc-unused-parameters) */

@@ -43,8 +43,8 @@ static tccl_status enqueue(tccl_cuda *cuda, tccl_request *request, cudaStream_t 
   TCCL_TRY(tccl_order_before(order, stream, capture));
   if (capture) cuda->captured = true;
   if (!capture) cuda->side->ledger.collectives++;
-  uint32_t place = capture ? TCCL_CAPTURED | (order->captured_launches + 1)
-                           : tccl_side_next_eager_place(cuda->side);
+  uint32_t place =
+      capture ? TCCL_CAPTURED | ++order->captured_calls : tccl_side_next_eager_place(cuda->side);
   const tccl_schedule *schedule = tccl_side_prepare(cuda->side, request, place);
   request->launch.gated = needs_gate(cuda, &request->launch);
   TCCL_TRY(tccl_hopper_run(&request->launch, &request->blocks, &request->extras, schedule, stream));
@@ -62,6 +62,22 @@ tccl_status tccl_cuda_call(tccl_group *group, const tccl_call *call, void *strea
   tccl_status status = enqueue(group->cuda, &request, stream);
   pthread_mutex_unlock(&group->cuda->launch_lock);
   nvtxRangePop();
+  return tccl_spread_failure(group, status);
+}
+
+static tccl_status take_place(tccl_cuda *cuda, cudaStream_t stream) {
+  unsigned long long capture = 0;
+  TCCL_TRY(tccl_capture_of(stream, &capture));
+  TCCL_TRY(tccl_order_before(&cuda->collectives, stream, capture));
+  return tccl_order_after(&cuda->collectives, stream, capture);
+}
+
+tccl_status tccl_cuda_order(tccl_group *group, void *stream) {
+  TCCL_TRY(tccl_require_own(group));
+  if (group->cuda_device == TCCL_HOST) return TCCL_OK;
+  pthread_mutex_lock(&group->cuda->launch_lock);
+  tccl_status status = take_place(group->cuda, stream);
+  pthread_mutex_unlock(&group->cuda->launch_lock);
   return tccl_spread_failure(group, status);
 }
 

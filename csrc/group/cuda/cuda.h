@@ -5,6 +5,7 @@
 #include "group/cuda/order.h"
 #include "group/cuda/topology.h"
 #include "group/request.h"
+#include "group/tombstones.h"
 
 typedef struct tccl_gpu_card {
   tccl_gpu gpu;
@@ -31,7 +32,9 @@ typedef struct tccl_cuda {
   pthread_mutex_t launch_lock;
   tccl_order collectives;
   tccl_order channels[2][TCCL_MAX_RANKS];
-  _Atomic bool captured; /* ever */
+  _Atomic bool captured;    /* ever */
+  tccl_tombstone tombstone; /* if so, once the group is destroyed */
+  bool tombstone_armed;
 } tccl_cuda;
 
 /* The sum of the open groups' demands. */

@@ -262,6 +262,7 @@ static tccl_status resume(tccl_cuda *cuda) {
 
 static tccl_status change_from(tccl_group *group, tccl_side_state state,
                                tccl_status (*change)(tccl_cuda *cuda)) {
+  TCCL_TRY(tccl_require_own(group));
   pthread_mutex_lock(&group->set_up_lock);
   bool applies = group->sides[TCCL_CUDA_SIDE].state == (int)state;
   tccl_status status = applies ? change(group->cuda) : TCCL_OK;
@@ -286,7 +287,7 @@ bool tccl_cuda_captured(const tccl_group *group) {
   return group->cuda_device != TCCL_HOST && group->cuda->captured;
 }
 
-void tccl_cuda_close(tccl_group *group) {
+void tccl_cuda_close(tccl_group *group, bool quiet) {
   tccl_side *side = &group->sides[TCCL_CUDA_SIDE];
   tccl_cuda *cuda = group->cuda;
   tccl_side_free(side);
@@ -297,7 +298,12 @@ void tccl_cuda_close(tccl_group *group) {
   /* No abort can reach the kernels from here on. The mailbox ends those that wait, and the state
    * later replays. */
   *(_Atomic uint64_t *)&side->mailbox->stop = tccl_verdict(TCCL_DESTROYED, group->rank, 0);
-  if (cuda->captured) tccl_state_stop(cuda, TCCL_DESTROYED);
+  if (cuda->captured) {
+    tccl_state_stop(cuda, TCCL_DESTROYED);
+    tccl_tombstone_init(&cuda->tombstone, group);
+    if (quiet) tccl_tombstone_arm(&cuda->tombstone);
+    cuda->tombstone_armed = quiet;
+  }
   tccl_cuda_demand -= cuda->demand;
   tccl_cuda_leave_remains(cuda);
 }

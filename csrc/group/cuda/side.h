@@ -31,8 +31,9 @@ bool tccl_cuda_settle(tccl_host_wait *wait);
 /* The memory that the side holds on its GPU. */
 uint64_t tccl_cuda_bytes(const tccl_group *group);
 
-/* Stops the side, without waiting for the device. Its memory and its mailbox remain. */
-void tccl_cuda_close(tccl_group *group);
+/* Stops the side, without waiting for the device. Its memory and its mailbox remain. `quiet`
+ * says that its kernels have ended. */
+void tccl_cuda_close(tccl_group *group, bool quiet);
 
 /* Frees the remains of all closed sides, which waits for their devices. False if there are none. */
 bool tccl_cuda_free_remains(void);

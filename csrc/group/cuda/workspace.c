@@ -66,12 +66,14 @@ void tccl_cuda_free_side(tccl_cuda *cuda) {
   }
   tccl_workspaces_free(cuda);
   destroy_orders(cuda);
-  if (!cuda->captured) {
-    if (side->site.segments) tccl_cuda_free(side->device, side->site.segments);
-    if (side->site.state) tccl_cuda_free(side->device, side->site.state);
-    if (side->site.mailbox) tccl_cuda_unpin(side->device, side->mailbox);
-    free(side->mailbox);
+  if (cuda->captured) {
+    if (!cuda->tombstone_armed) tccl_tombstone_arm(&cuda->tombstone);
+    return;
   }
+  if (side->site.segments) tccl_cuda_free(side->device, side->site.segments);
+  if (side->site.state) tccl_cuda_free(side->device, side->site.state);
+  if (side->site.mailbox) tccl_cuda_unpin(side->device, side->mailbox);
+  free(side->mailbox);
   free(cuda);
 }
 

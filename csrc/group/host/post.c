@@ -20,6 +20,7 @@ typedef struct tccl_post_office {
   tccl_side *side;
   pthread_mutex_t lock;
   pthread_cond_t changed;
+  tccl_courier courier; /* the worker's */
   struct tccl_parcels posted;
   uint64_t mail; /* whether `posted` has any; the courier polls it without the lock */
   _Atomic size_t open_batches;
@@ -34,6 +35,7 @@ tccl_status tccl_post_office_create(tccl_group *group) {
   pthread_mutex_init(&office->lock, NULL);
   pthread_cond_init(&office->changed, NULL);
   TAILQ_INIT(&office->posted);
+  tccl_courier_init(&office->courier);
   return TCCL_OK;
 }
 
@@ -43,6 +45,9 @@ static void complete(tccl_post_office *office, tccl_courier *courier, const char
   for (tccl_parcel *next = NULL; parcel; parcel = next) {
     next = TAILQ_NEXT(parcel, link);
     batch *owner = parcel->owner;
+    if (error && tccl_is_awaited(&parcel->message)) {
+      office->side->group->failure.ended_host_call = true;
+    }
     if (--owner->undelivered) continue;
     owner->completion.done(owner->completion.context, error);
     free(owner);
@@ -67,18 +72,17 @@ static bool collect_mail(tccl_post_office *office, tccl_courier *courier) {
 
 static void *work(void *argument) {
   tccl_post_office *office = argument;
-  tccl_courier courier;
-  tccl_courier_init(&courier);
+  tccl_courier *courier = &office->courier;
   bool working = true;
-  while (collect_mail(office, &courier)) {
+  while (collect_mail(office, courier)) {
     tccl_site site = tccl_side_site(office->side);
-    working = working && tccl_courier_work(&courier, &site, &office->mail);
-    complete(office, &courier, NULL);
+    working = working && tccl_courier_work(courier, &site, &office->mail);
+    complete(office, courier, NULL);
     if (working) continue;
-    tccl_courier_give_up(&courier);
-    complete(office, &courier, tccl_failure_of(office->side->group));
+    tccl_courier_give_up(courier);
+    complete(office, courier, tccl_group_failure(office->side->group));
   }
-  tccl_courier_give_up(&courier);
+  tccl_courier_give_up(courier);
   return NULL;
 }
 
@@ -123,6 +127,8 @@ tccl_status tccl_host_exchange(tccl_group *group, const tccl_message *messages, 
   }
   return tccl_spread_failure(group, post(group->post, posted));
 }
+
+void tccl_post_office_await_all(tccl_group *group) { group->post->courier.all_awaited = true; }
 
 bool tccl_post_office_idle(tccl_group *group) { return !group->post->open_batches; }
 

@@ -6,6 +6,9 @@
 
 tccl_status tccl_post_office_create(tccl_group *group);
 
+/* Starts every message's timeout. */
+void tccl_post_office_await_all(tccl_group *group);
+
 /* Whether every message so far has ended. */
 bool tccl_post_office_idle(tccl_group *group);
 

@@ -13,12 +13,16 @@
 
 static void poll_interrupt(void *wait) { tccl_poll_interrupt(wait); }
 
-tccl_status tccl_host_run(tccl_side *side, const tccl_request *request,
-                          const tccl_schedule *schedule) {
+void tccl_poll_after_sleep(tccl_host_wait *wait) {
+  tccl_after_sleep = (tccl_sleep_hook){wait ? poll_interrupt : NULL, wait};
+}
+
+static tccl_status run_blocking(tccl_side *side, const tccl_request *request,
+                                const tccl_schedule *schedule) {
   tccl_host_wait wait = {.group = side->group};
-  tccl_after_sleep = (tccl_sleep_hook){poll_interrupt, &wait};
-  bool succeeded = tccl_cpu_run(&request->launch, &request->blocks, &request->extras, schedule);
-  tccl_after_sleep = (tccl_sleep_hook){NULL, NULL};
+  tccl_poll_after_sleep(&wait);
+  bool succeeded = tccl_cpu_try(&request->launch, &request->blocks, &request->extras, schedule);
+  tccl_poll_after_sleep(NULL);
   return succeeded && !wait.interrupted ? TCCL_OK : tccl_wait_status(&wait);
 }
 
@@ -70,7 +74,7 @@ tccl_status tccl_host_open(tccl_group *group) {
   if (!status) status = offer_workspace(side);
   if (!status) status = map_workspaces(side);
   TCCL_TRY(tccl_spread_failure(group, status));
-  TCCL_TRY(tccl_test_pairs(side, tccl_host_run));
+  TCCL_TRY(tccl_test_pairs(side, run_blocking));
   side->state = TCCL_SIDE_OPEN;
   return TCCL_OK;
 }

@@ -2,7 +2,7 @@
 #ifndef TCCL_GROUP_HOST_SIDE_H
 #define TCCL_GROUP_HOST_SIDE_H
 
-#include "group/request.h"
+#include "group/failure.h"
 
 /* For a linked group: shares the workspaces and tests them. A failure is the group's. */
 tccl_status tccl_host_open(tccl_group *group);
@@ -10,8 +10,7 @@ tccl_status tccl_host_open(tccl_group *group);
 /* Also after an open that failed or never came. */
 void tccl_host_close(tccl_group *group);
 
-/* Runs a prepared call on this thread, which is the caller's and so can be interrupted. */
-tccl_status tccl_host_run(tccl_side *side, const tccl_request *request,
-                          const tccl_schedule *schedule);
+/* Lets the engine's waits on this thread be interrupted, until this is called with NULL. */
+void tccl_poll_after_sleep(tccl_host_wait *wait);
 
 #endif

@@ -56,10 +56,20 @@ static tccl_status copy(int device, void *to, const void *from, size_t bytes) {
 
 static void synchronize(int device) { RUN_ON_DEVICE(device, cudaDeviceSynchronize()); }
 
+/* A handle stands for the whole allocation around an address, and opens at its start. A pool with
+ * an allocator of its own may have cut `base` out of a larger one. */
+static tccl_status export_whole(void *base, tccl_handle *handle) {
+  const char *action = "exporting GPU memory";
+  CUdeviceptr start = 0;
+  TCCL_TRY(tccl_cu_checked(tccl_cu.cuMemGetAddressRange(&start, NULL, (CUdeviceptr)base), action));
+  if (start != (CUdeviceptr)base) {
+    return tccl_error(TCCL_FAILED, "%s: it is only a part of a cudaMalloc allocation", action);
+  }
+  return tccl_cuda_checked(cudaIpcGetMemHandle((cudaIpcMemHandle_t *)handle, base), action);
+}
+
 static tccl_status export_allocation(int device, void *base, tccl_handle *handle) {
-  RETURN_ON_DEVICE(device,
-                   tccl_cuda_checked(cudaIpcGetMemHandle((cudaIpcMemHandle_t *)handle, base),
-                                     "exporting GPU memory"));
+  RETURN_ON_DEVICE(device, export_whole(base, handle));
 }
 
 static tccl_status open_allocation(int device, const tccl_handle *handle, char **base) {

@@ -186,7 +186,7 @@ static void differ_in_count(member *self) {
   tccl_call call = {TCCL_ALL_REDUCE, TCCL_FLOAT32, .input = values, .output = values + 4,
                     .count = self->rank == 1 ? 3 : 4};
   meet(self);
-  CHECK_ERROR(tccl_host_call(self->group, &call, NULL), TCCL_FAILED, "call 1: ");
+  CHECK_ERROR(call_and_wait(self, &call), TCCL_FAILED, "call 1: ");
   CHECK_CONTAINS(tccl_last_error(), "rank 1 has all_reduce of 3 float32 (SUM)");
   CHECK_CONTAINS(tccl_last_error(), "all_reduce of 4 float32 (SUM)");
   for (unsigned v = 0; v < 8; v++) CHECK(!isnan(values[v]) == (v < 4 || v >= 4 + call.count));

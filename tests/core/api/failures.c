@@ -1,4 +1,7 @@
 /* Failures that the stress test does not bring about. */
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "group/group.h"
 #include "tests/core/support/trial.h"
 
@@ -132,3 +135,38 @@ TEST(a_broken_store_fails_the_set_up) {
     CHECK(!group);
   }
 }
+
+static void sum_without_rank_2(member *self) {
+  float words[1000];
+  for (size_t w = 0; w < COUNT_OF(words); w++) words[w] = 1;
+  tccl_call sum = {TCCL_ALL_REDUCE, TCCL_FLOAT32, .input = words, .output = words,
+                   .count = COUNT_OF(words)};
+  meet(self);
+  CHECK_OK(tccl_group_set_timeout(self->group, 50));
+  if (self->rank < 2) CHECK_ERROR(tccl_host_call(self->group, &sum, NULL), TCCL_FAILED, "rank 2");
+  for (size_t w = 0; w < COUNT_OF(words); w++) CHECK(words[w] == 1);
+  meet(self);
+}
+
+TEST(a_blocking_call_that_fails_before_any_data_has_come_changes_nothing) {
+  on_bulk_paths(sum_without_rank_2);
+  run_team((team){3, "path=one_shot", .body = sum_without_rank_2});
+  run_team((team){3, "path=two_shot", .body = sum_without_rank_2});
+}
+
+static void fork_and_use(member *self) {
+  pid_t child = self->rank ? 1 : fork();
+  if (!child) {
+    CHECK_ERROR(tccl_host_call(self->group, &(tccl_call){TCCL_BARRIER}, NULL), TCCL_BAD_ARGUMENT,
+                "forked");
+    CHECK_ERROR(tccl_group_synchronize(self->group), TCCL_BAD_ARGUMENT, "forked");
+    tccl_group_abort(self->group);
+    tccl_group_destroy(self->group);
+    _exit(0);
+  }
+  int ending = 0;
+  CHECK(self->rank || (waitpid(child, &ending, 0) == child && !ending));
+  CHECK_OK(run_trial(self, &(trial){even_pattern(TCCL_ALL_REDUCE, 2, 100)}));
+}
+
+TEST(a_forked_child_cannot_use_or_end_a_group) { run_team((team){2, .body = fork_and_use}); }

@@ -61,6 +61,28 @@ TEST(a_process_links_to_64_processes_at_most) {
   CHECK_CONTAINS(tccl_last_error(), "links to 64 processes at most");
 }
 
+TEST(notes_wait_in_order_for_a_peer_that_reads_nothing) {
+  enum { NOTES = 3000 };
+  tccl_endpoint own;
+  tccl_link link;
+  CHECK_OK(tccl_links_listen(&own));
+  tccl_endpoint other = {own.process + 2};
+  int listener = tccl_socket_listen(other.process);
+  CHECK_OK(tccl_link_connect(&other, &link));
+  for (uint32_t n = 1; n <= NOTES; n++) {
+    tccl_link_send(other.process, &(tccl_note){.slot = n}, n % 100 ? -1 : STDERR_FILENO);
+  }
+  int reader = tccl_socket_accept(listener);
+  for (uint32_t n = 0; n <= NOTES; n++) {
+    tccl_note note;
+    int descriptor = -1;
+    if (!poll(&(struct pollfd){reader, POLLIN}, 1, 0)) tccl_links_serve(NULL, 0);
+    CHECK(tccl_socket_receive(reader, &note, sizeof note, &descriptor) > 0);
+    CHECK(!n || (note.slot == n && (descriptor >= 0) == (n % 100 == 0)));
+    tccl_close(&descriptor);
+  }
+}
+
 static void check_unchanged(const member *self) {
   meet(self);
   CHECK_OK(run_trial(self, &(trial){even_pattern(TCCL_ALL_REDUCE, 2, 5000)}));

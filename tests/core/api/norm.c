@@ -46,7 +46,7 @@ static tccl_status run_layer(const member *self, layer *own) {
                     .output = own->buffers[OUTPUT],
                     own->rows * own->width,
                     .norm = &norm};
-  return tccl_host_call(self->group, &call, NULL);
+  return call_and_wait(self, &call);
 }
 
 static void free_layer(layer *own) {

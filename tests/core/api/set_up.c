@@ -140,3 +140,16 @@ TEST(set_up_without_a_rank_names_it) {
       (team){2, .forked = true, .may_fail = true, .timeout_ms = 100, .prepare = never_come});
   CHECK_CONTAINS(members[0].error.chars, "set-up: timed out after 0.1 s waiting for rank 1");
 }
+
+static void find_it_handed_on(member *self) {
+  CHECK_ERROR(tccl_group_open(self->group, TCCL_HOST, NULL), TCCL_HANDED_ON, "it has 40 ranks");
+  CHECK_ERROR(tccl_group_connect(self->group, 39, 0, NULL), TCCL_HANDED_ON, "it has 40 ranks");
+  ((uint64_t *)self->team->context)[self->rank] = tccl_group_id(self->group);
+  tccl_group_abort(self->group);
+}
+
+TEST(a_group_with_more_ranks_than_a_mask_has_bits_is_handed_on) {
+  uint64_t ids[40];
+  run_team((team){COUNT_OF(ids), .context = ids, .body = find_it_handed_on});
+  for (size_t rank = 0; rank < COUNT_OF(ids); rank++) CHECK(ids[0] && ids[rank] == ids[0]);
+}

@@ -95,6 +95,32 @@ TEST(a_refused_allocation_is_offered_again_after_a_trim) {
   run_team((team){2, "path=direct", .context = &strict, .body = reuse_an_open_address});
 }
 
+static void release_many(member *self) {
+  enum { ARENAS = 40 };
+  char *arenas[ARENAS];
+  for (unsigned a = 0; a < ARENAS; a++) {
+    arenas[a] = malloc(ARENA_BYTES);
+    if (!self->rank)
+      tccl_memory_register(TCCL_HOST, arenas[a], ARENA_BYTES, TCCL_MEMORY_ALLOCATION);
+    reduce_until(self, arenas[a], "paths.direct.calls");
+  }
+  unsigned lingered = 0;
+  for (unsigned a = 0; !self->rank && a < ARENAS; a++) {
+    /* Or the release would trim for both ranks, since they share a process. */
+    tccl_registry_remove(TCCL_HOST, tccl_range_at(arenas[a], ARENA_BYTES));
+    uint64_t began_ns = tccl_now_ns();
+    tccl_memory_release(TCCL_HOST, arenas[a], ARENA_BYTES);
+    lingered += tccl_now_ns() - began_ns >= 10 * TCCL_MS_NS;
+  }
+  CHECK_THAT(self->rank || (lingered >= 1 && lingered < ARENAS / 4), "%u lingered", lingered);
+  meet(self);
+  for (unsigned a = 0; a < ARENAS; a++) free(arenas[a]);
+}
+
+TEST(a_run_of_releases_waits_once_for_a_peer_that_does_not_trim) {
+  run_team((team){2, "path=direct", .body = release_many});
+}
+
 static void exceed_the_limit(member *self) {
   const size_t bytes = 2 << 20;
   char *arena = calloc(1, bytes);

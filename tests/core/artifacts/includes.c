@@ -23,7 +23,7 @@ static const struct {
     {"csrc/engine/arithmetic.h", LIBC BASE "|\"(kernels|engine/cpu)/halves\\."},
     {"csrc/engine/cpu/", POSIX BASE ENGINE "|\"engine/cpu/"},
     {"csrc/engine/", LIBC BASE ENGINE},
-    {"kernels/", LIBC BASE ENGINE CUDA "|\"kernels/"},
+    {"kernels/", LIBC BASE ENGINE CUDA "|<type_traits>|\"kernels/"},
     {"csrc/memory/cuda/", POSIX BASE MEMORY CUDA "|\"memory/cuda/"},
     {"csrc/memory/", POSIX BASE MEMORY},
     {"csrc/group/cuda/", POSIX BASE CUDA "|\"(plan|engine|memory|group)/|\"kernels/kernels\\.h\""},

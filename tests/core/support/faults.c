@@ -44,9 +44,9 @@ WRAP(void *, mmap, void *at, size_t bytes, int access, int flags, int file, off_
   return out_of_memory() ? MAP_FAILED : __real_mmap(at, bytes, access, flags, file, offset);
 }
 
-WRAP(bool, tccl_cpu_run, const tccl_launch *launch, const tccl_blocks *blocks,
+WRAP(bool, tccl_cpu_try, const tccl_launch *launch, const tccl_blocks *blocks,
      const tccl_extras *extras, const tccl_schedule *schedule) {
-  bool succeeded = __real_tccl_cpu_run(launch, blocks, extras, schedule);
+  bool succeeded = __real_tccl_cpu_try(launch, blocks, extras, schedule);
   if (is_due(&calls_until_wrong_output)) launch->buffers[TCCL_OUTPUT][0] ^= 1;
   return succeeded;
 }

@@ -48,7 +48,7 @@ uint64_t encode_float(tccl_dtype dtype, double value) {
 }
 
 static double least(double a, double b) {
-  if (isnan(a) || isnan(b)) return isnan(a) ? b : a;
+  if (isnan(a) || isnan(b)) return NAN;
   if (a == b) return signbit(b) ? b : a;
   return a < b ? a : b;
 }
@@ -114,14 +114,14 @@ uint64_t reduce_terms(tccl_dtype dtype, tccl_op op, const uint64_t *terms, const
     return reduce_floats(dtype, op, terms, factors, count);
   }
   uint64_t result = 0;
+  __int128 exact_sum = 0;
   for (unsigned t = 0; t < count; t++) {
     uint64_t factor = op == TCCL_PREMUL_SUM ? (uint64_t)(int64_t)factors[t] : 1;
     uint64_t term = wrap(dtype, terms[t] * factor);
     result = t ? wrap(dtype, combine_integers(dtype, op, result, term)) : term;
+    exact_sum += is_signed(dtype) ? (__int128)(int64_t)term : (__int128)term;
   }
-  if (op == TCCL_AVG && count) {
-    result = is_signed(dtype) ? (uint64_t)((int64_t)result / count) : result / count;
-  }
+  if (op == TCCL_AVG && count) result = (uint64_t)(exact_sum / count);
   return result & UINT64_MAX >> spare_bits(dtype);
 }
 

@@ -10,10 +10,10 @@
 
 #include "base/numbers.h"
 
-enum { MAX_MEMBERS = TCCL_MAX_RANKS + 1, MAX_KEYS = 512, MAX_SETTINGS = 8, TIMEOUT_MS = 15000 };
+enum { MAX_MEMBERS = 40, MAX_KEYS = 512, MAX_SETTINGS = 8, TIMEOUT_MS = 15000 };
 
 typedef struct stored {
-  char key[48], value[1200];
+  char key[64], value[1200];
   size_t bytes;
 } stored;
 
@@ -39,7 +39,8 @@ static bool store_set(void *context, const char *key, const void *value, size_t 
   CHECK(bytes <= sizeof added.value);
   (void)snprintf(added.key, sizeof added.key, "%s", key);
   memcpy(added.value, value, bytes);
-  if (self->intercept) self->intercept(self, key, added.value);
+  /* Records alone, and not the words by which the ranks come to their key. */
+  if (self->intercept && bytes > sizeof(uint64_t)) self->intercept(self, key, added.value);
   pthread_mutex_lock(&self->hall->lock);
   CHECK(self->hall->key_count < MAX_KEYS);
   stored *known = find_key(self->hall, key);
@@ -177,6 +178,13 @@ tccl_completion expect_completion(receipt *pending) {
 tccl_status await_completion(receipt *pending) {
   CHECK(!sem_wait(&pending->ended));
   return *pending->error.chars ? tccl_error(TCCL_FAILED, "%s", pending->error.chars) : TCCL_OK;
+}
+
+tccl_status call_and_wait(const member *self, const tccl_call *call) {
+  receipt pending;
+  tccl_completion completion = expect_completion(&pending);
+  TCCL_TRY(tccl_host_call(self->group, call, &completion));
+  return await_completion(&pending);
 }
 
 tccl_status exchange_and_wait(const member *self, const tccl_message *messages, size_t count) {

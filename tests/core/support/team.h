@@ -51,6 +51,8 @@ tccl_completion expect_completion(receipt *pending);
 /* As a blocking call returns. */
 tccl_status await_completion(receipt *pending);
 
+/* Both go through a library thread. */
+tccl_status call_and_wait(const member *self, const tccl_call *call);
 tccl_status exchange_and_wait(const member *self, const tccl_message *messages, size_t count);
 
 #define CHECK_OK(status) CHECK_THAT((status) == TCCL_OK, "%s: %s", #status, tccl_last_error())

@@ -97,11 +97,7 @@ static tccl_status make_call(const member *self, const trial *test, const char *
   call.factor = self->rank % 2 ? 0 : factor;
   call.factor_at = self->rank % 2 ? &factor : NULL;
   if (test->pacing.ctas) return run_paced(self, call, test->pacing, test->peeks);
-  if (!test->queued) return tccl_host_call(self->group, &call, NULL);
-  receipt pending;
-  tccl_completion completion = expect_completion(&pending);
-  TCCL_TRY(tccl_host_call(self->group, &call, &completion));
-  return await_completion(&pending);
+  return test->queued ? call_and_wait(self, &call) : tccl_host_call(self->group, &call, NULL);
 }
 
 tccl_status run_trial_in(const member *self, const trial *test, char *memory) {
