@@ -64,7 +64,7 @@ lint-python: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m tccl.options_page | diff docs/options.md -
+	$(BIN)/python -m tccl.tools.options_page | diff docs/options.md -
 
 lint-core: $(VENV)/installed
 	$(MAKE) -C csrc tidy CLANG_TIDY=$(BIN)/clang-tidy
@@ -79,7 +79,7 @@ format: $(VENV)/installed
 	$(BIN)/clang-format -i $(C_SOURCES)
 
 docs: build
-	$(BIN)/python -m tccl.options_page > docs/options.md
+	$(BIN)/python -m tccl.tools.options_page > docs/options.md
 
 clean:
 	rm -rf build tccl/*.so tccl/torch_version.txt

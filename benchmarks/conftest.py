@@ -5,9 +5,9 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from tccl.bench.contest import Finished, hold_contest
-from tccl.bench.results import Absence
-from tccl.launch import LaunchError, shares_gpu
+from tccl.tools.harness.comparison import Finished, Job
+from tccl.tools.harness.results import Absence
+from tccl.tools.launch import LaunchError, shares_gpu
 
 
 def pytest_addoption(parser):
@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc):
 
 
 class Bench:
-    """Runs one contest and prints its table. Only then may a test judge it."""
+    """Runs one comparison and prints its table. Only then may a test judge it."""
 
     def __init__(self, on_gpu, capsys):
         self.on_gpu, self._capsys = on_gpu, capsys
@@ -37,21 +37,21 @@ class Bench:
         """What rank 0 reported, even if the ranks then failed."""
         self._ranks, messages = ranks, []
         variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+        job = Job(
+            function,
+            arguments,
+            ranks,
+            self.device,
+            deadline_s=deadline_s if self.on_gpu else 120,
+            timeout_s=timeout_s if self.on_gpu else 60,
+            environment=variables if allocator and self.on_gpu else {},
+        )
         try:
-            hold_contest(
-                function,
-                *arguments,
-                ranks=ranks,
-                device=self.device,
-                receive=messages.append,
-                deadline_s=deadline_s if self.on_gpu else 120,
-                timeout_s=timeout_s if self.on_gpu else 60,
-                environment=variables if allocator and self.on_gpu else {},
-            )
+            job.run(lambda m: messages.extend(m.results if isinstance(m, Finished) else [m]))
         except LaunchError as error:
             self.problems.append(str(error))
         self.problems += dict.fromkeys(m for m in messages if isinstance(m, Absence))
-        return [message for message in messages if not isinstance(message, Absence | Finished)]
+        return [message for message in messages if not isinstance(message, Absence)]
 
     def show(self, title, header, rows):
         hardware = torch.cuda.get_device_name() if self.on_gpu else "CPU"

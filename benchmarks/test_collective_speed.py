@@ -2,9 +2,9 @@
 
 from statistics import geometric_mean
 
-from tccl.bench.results import size_text
-from tccl.bench.sweep import Sweep, run_sweeps
-from tccl.bench.workload import shape_of_size
+from tccl.tools.bench.sweep.measure import Sweep, run_sweeps
+from tccl.tools.harness.results import size_text
+from tccl.tools.harness.workload import shape_of_size
 
 KIB, MIB = 1 << 10, 1 << 20
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
@@ -23,18 +23,18 @@ def shapes(collectives, sizes, ranks):
 
 
 def compare(bench, title, sweeps, ranks, deadline_s):
-    """Prints a row for each shape. A sweep's first arm is the baseline for its second."""
+    """Prints a row for each shape. A sweep's first backend is the baseline for its second."""
     results = bench.run(run_sweeps, sweeps, ranks=ranks, deadline_s=deadline_s)
-    found = {(r.mode, r.collective, r.bytes, r.arm): r for r in results}
-    columns = max((sweep.arms for sweep in sweeps), key=len)
+    found = {(r.mode, r.collective, r.bytes, r.backend): r for r in results}
+    columns = max((sweep.backends for sweep in sweeps), key=len)
     rows, speed_ups = [], {}
     for sweep in sweeps:
         for shape in sweep.shapes:
             key = (sweep.mode, shape.collective, shape.bytes(ranks))
-            arms = [found.get((*key, arm)) for arm in sweep.arms]
-            times = [f"{arm.time_us:.1f}" if arm else "-" for arm in arms]
-            if all(arms[:2]):
-                speed_ups[key] = arms[0].time_us / arms[1].time_us
+            backends = [found.get((*key, backend)) for backend in sweep.backends]
+            times = [f"{backend.time_us:.1f}" if backend else "-" for backend in backends]
+            if all(backends[:2]):
+                speed_ups[key] = backends[0].time_us / backends[1].time_us
             rows.append(
                 [
                     *key[:2],
@@ -42,8 +42,12 @@ def compare(bench, title, sweeps, ranks, deadline_s):
                     *times,
                     *[""] * (len(columns) - len(times)),
                     f"{speed_ups[key]:.2f}x" if key in speed_ups else "-",
-                    " ".join(f"{arm.path}:{arm.ctas or '-'}" for arm in arms if arm and arm.path),
-                    sum(arm.wrong for arm in arms if arm),
+                    " ".join(
+                        f"{backend.path}:{backend.ctas or '-'}"
+                        for backend in backends
+                        if backend and backend.path
+                    ),
+                    sum(backend.wrong for backend in backends if backend),
                 ]
             )
     header = ["mode", "collective", "size", *columns, "speed-up", "path:CTAs", "#wrong"]
@@ -54,12 +58,12 @@ def compare(bench, title, sweeps, ranks, deadline_s):
 
 def test_against_nccl(bench, request):
     ranks = request.config.getoption("ranks")
-    arms = (bench.baseline, "tccl", "tccl-tma", "tccl-staged")
+    backends = (bench.baseline, "tccl", "tccl-tma", "tccl-staged")
     sizes = SIZES if bench.on_gpu else (KIB,)
     mode, eager_baseline = ("graph", "nccl-torch") if bench.on_gpu else ("eager", "gloo")
     rounds = 5 if bench.on_gpu else 1
     sweeps = [
-        Sweep(arms, shapes(COLLECTIVES, sizes, ranks), mode, CTAS, rounds),
+        Sweep(backends, shapes(COLLECTIVES, sizes, ranks), mode, CTAS, rounds),
         Sweep((eager_baseline, "tccl"), shapes(COLLECTIVES, [KIB], ranks), "eager", CTAS, rounds),
     ]
     title = "Collectives; NCCL through its C API in graphs, and through torch when eager"

@@ -4,14 +4,14 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from duel import CTAS, duel, show_duels
+from steps import CTAS, compare_steps, show_steps
 
-from tccl.bench import nccl
-from tccl.bench.arms import ARMS, Setup, arm_variables
-from tccl.bench.decode.add_norm import add_rms_norm
-from tccl.bench.decode.links import ArmLink, link_over
-from tccl.bench.timing import as_batch, over_ranks, run_all
-from tccl.launch import environment_with
+from tccl.tools.bench.decode.add_norm import add_rms_norm
+from tccl.tools.bench.decode.communicators import BackendCommunicator, communicator_over
+from tccl.tools.harness import nccl
+from tccl.tools.harness.backends import BACKENDS, Setup, backend_variables
+from tccl.tools.harness.timing import as_batch, over_ranks, run_all
+from tccl.tools.launch import environment_with
 
 WIDTH, EPS = 8192, 1e-6
 FUSED_TOKENS, PLAIN_TOKENS = (1, 2, 4, 8, 16), (1, 2, 4, 8, 16, 32, 64)
@@ -21,7 +21,7 @@ SIZES = {"cuda": (100, 10), "cpu": (2, 1)}  # calls in a batch; batches in a ste
 SYMMETRIC = ("torch-one-shot", "torch-two-shot")
 
 
-class OneShotLink(ArmLink):
+class OneShotCommunicator(BackendCommunicator):
     def all_reduce(self, x):
         return torch.ops.symm_mem.one_shot_all_reduce(x, "sum", dist.group.WORLD.group_name)
 
@@ -29,9 +29,9 @@ class OneShotLink(ArmLink):
 class Calls:
     """Each has its own input in `heap`, which is symmetric memory for a library that needs that."""
 
-    def __init__(self, rank, link, heap, tokens, fused):
+    def __init__(self, rank, comm, heap, tokens, fused):
         count, self._batches = SIZES[rank.device.type]
-        self.groups, self._rank, self._link, self._fused = link.tccl_groups, rank, link, fused
+        self.groups, self._rank, self._comm, self._fused = comm.tccl_groups, rank, comm, fused
         self._inputs = heap.view(torch.bfloat16)[: count * tokens * WIDTH].view(count, tokens, -1)
         self._residuals, self._outputs = torch.empty_like(self._inputs), [None] * count
         self._weight = torch.linspace(0.5, 1.5, WIDTH).to(self._inputs)
@@ -41,11 +41,11 @@ class Calls:
         self._batch = as_batch(calls, in_graph=heap.is_cuda)
 
     def _call(self, index):
-        x, residual, link = self._inputs[index], self._residuals[index], self._link
+        x, residual, comm = self._inputs[index], self._residuals[index], self._comm
         if self._fused:
-            self._outputs[index], _ = link.all_reduce_add_rms_norm(x, residual, self._weight, EPS)
+            self._outputs[index], _ = comm.all_reduce_add_rms_norm(x, residual, self._weight, EPS)
         else:
-            self._outputs[index] = link.all_reduce(x)
+            self._outputs[index] = comm.all_reduce(x)
 
     def _refill(self, seed):
         """Returns the sum of the ranks' new inputs."""
@@ -69,39 +69,41 @@ class Calls:
 
 
 def connect(setup, name):
-    arm = ARMS["torch-symmetric" if name in SYMMETRIC else name](setup)
-    arm.connect()
-    return OneShotLink(arm) if name == "torch-one-shot" else link_over(arm), arm.heap
+    backend = BACKENDS["torch-symmetric" if name in SYMMETRIC else name](setup)
+    backend.connect()
+    return OneShotCommunicator(backend) if name == "torch-one-shot" else communicator_over(
+        backend
+    ), backend.heap
 
 
-def measure(contest, rivals, token_counts, fused, rounds):
-    rank = contest.rank
+def measure(comparison, others, token_counts, fused, rounds):
+    rank = comparison.rank
     size = SIZES[rank.device.type][0] * max(token_counts) * WIDTH * torch.bfloat16.itemsize
     heap = torch.empty(size, dtype=torch.uint8, device=rank.device)
-    setup = Setup(rank.device, heap, CTAS, contest.timeout_s, nccl.LOADED_LIBRARY)
-    names = [name for name in ("tccl", *rivals) if name not in contest.out]
-    links = {name: contest.turn(name, connect, setup, name) for name in names}
+    setup = Setup(rank.device, heap, CTAS, comparison.timeout_s, nccl.LOADED_LIBRARY)
+    names = [name for name in ("tccl", *others) if name not in comparison.dropped]
+    comms = {name: comparison.run_as(name, connect, setup, name) for name in names}
     for tokens in token_counts:
-        makers = {name: partial(Calls, rank, *links[name], tokens, fused) for name in links}
-        duel(contest, f"{tokens} x {WIDTH}", makers, rounds)
+        makers = {name: partial(Calls, rank, *comms[name], tokens, fused) for name in comms}
+        compare_steps(comparison, f"{tokens} x {WIDTH}", makers, rounds)
 
 
-def compare(bench, title, rivals, token_counts, fused):
-    """Returns tccl's speed-up for each number of ranks, rival and case."""
+def compare(bench, title, others, token_counts, fused):
+    """Returns tccl's speed-up for each number of ranks, other backend and case."""
     rank_counts, rounds = ((2, 4), 7) if bench.on_gpu else ((2,), 1)
     calls, batches = SIZES[bench.device]
     title, speed_ups = f"{title}; bf16, {calls * batches} calls a step", {}
     for ranks in rank_counts:
-        with environment_with(arm_variables(CTAS, ranks, bench.device)):
-            arguments = (rivals, token_counts, fused, rounds)
+        with environment_with(backend_variables(CTAS, ranks, bench.device)):
+            arguments = (others, token_counts, fused, rounds)
             figures = bench.run(measure, *arguments, ranks=ranks, deadline_s=90, timeout_s=30)
-        for rival in rivals:
-            bench.baseline = rival
-            pair = [figure for figure in figures if figure.backend in ("tccl", rival)]
-            for ours, theirs in show_duels(bench, title, "error", pair):
+        for other in others:
+            bench.baseline = other
+            pair = [figure for figure in figures if figure.backend in ("tccl", other)]
+            for ours, theirs in show_steps(bench, title, "error", pair):
                 assert max(ours.outcome, theirs.outcome) <= MOST_ERROR, (ours, theirs)
-                speed_ups[ranks, rival, ours.case] = theirs.milliseconds / ours.milliseconds
-    assert len(speed_ups) == len(rank_counts) * len(rivals) * len(token_counts)
+                speed_ups[ranks, other, ours.case] = theirs.milliseconds / ours.milliseconds
+    assert len(speed_ups) == len(rank_counts) * len(others) * len(token_counts)
     return speed_ups
 
 
@@ -112,6 +114,6 @@ def test_fused_against_all_reduce_then_add_and_norm(bench):
 
 
 def test_all_reduce_against_symmetric_memory(bench):
-    rivals = SYMMETRIC if bench.on_gpu else [bench.baseline]
-    speed_ups = compare(bench, "AllReduce of a few tokens", rivals, PLAIN_TOKENS, fused=False)
+    others = SYMMETRIC if bench.on_gpu else [bench.baseline]
+    speed_ups = compare(bench, "AllReduce of a few tokens", others, PLAIN_TOKENS, fused=False)
     assert not bench.on_gpu or min(speed_ups.values()) >= LEAST_PLAIN_SPEED_UP, speed_ups

@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tccl.bench.decode import table
-from tccl.bench.decode.measure import measure_decoding
-from tccl.bench.decode.plan import Plan
-from tccl.bench.decode.results import ARMS, MODES, UNFUSED, Case, Outcome
-from tccl.bench.decode.source import Source, read_config
-from tccl.bench.machine import read_machine
-from tccl.bench.serving_loads import LOADS
+from tccl.tools.bench.decode.measure import measure_decoding
+from tccl.tools.bench.decode.plan import Plan
+from tccl.tools.bench.decode.results import BACKENDS, MODES, UNFUSED, Case, DecodeResult
+from tccl.tools.bench.decode.source import Source, read_config
+from tccl.tools.bench.serving import LOADS, speed_up
+from tccl.tools.harness.machine import read_machine
 
 MODELS = Path(__file__).with_name("models")
 JUDGED, REPORTED = "qwen2.5-1.5b-4kv", "qwen2.5-72b"
@@ -29,7 +28,7 @@ def plan_for(bench, model, ranks):
     if not bench.on_gpu:
         load, rounds = load.shortened(128), 1
     cases = [Case(mode, load, batch=1) for mode in MODES[bench.device]]
-    plan = Plan(Source(config), "bfloat16", (*ARMS[bench.device], UNFUSED), cases, rounds)
+    plan = Plan(Source(config), "bfloat16", (*BACKENDS[bench.device], UNFUSED), cases, rounds)
     if model == REPORTED:
         fitting = plan.footprint(ranks, bench.device, read_machine()).most_layers()
         config = read_config(path, min(max(fitting, 1), config.num_hidden_layers))
@@ -40,16 +39,15 @@ def plan_for(bench, model, ranks):
 
 def test_decoding(bench, model, ranks):
     plan = plan_for(bench, model, ranks)
-    messages = bench.run(measure_decoding, plan, ranks=ranks, deadline_s=240, timeout_s=60)
-    outcomes = [message for message in messages if isinstance(message, Outcome)]
+    results = bench.run(measure_decoding, plan, ranks=ranks, deadline_s=240, timeout_s=60)
+    by_key = {result.key: result for result in results}
     bench.show(
         f"Decoding {model}, {plan.source.config.num_hidden_layers} layers, bf16, batch 1",
-        ["mode", *table.HEADER],
-        [[outcome.case.mode, *row] for outcome in outcomes for row in table.rows(outcome)],
+        ["mode", *DecodeResult.HEADER],
+        [[result.mode, *result.cells(by_key)] for result in results],
     )
-    results = [(outcome, result) for outcome in outcomes for result in outcome.results]
-    assert len(results) == len(plan.cases) * len(plan.arms)
-    for outcome, result in results:
+    assert len(results) == len(plan.cases) * len(plan.backends)
+    for result in results:
         assert not result.wrong, result
-        if model == JUDGED and result.arm.startswith("nccl"):
-            assert outcome.speed_up_over(result) >= LEAST_SPEED_UP, outcome
+        if model == JUDGED and result.backend.startswith("nccl"):
+            assert speed_up(result, by_key) >= LEAST_SPEED_UP, result

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from tccl.bench.arms import new_group
-from tccl.bench.counters import warm_up
-from tccl.bench.timing import Stopwatch, interleave, synchronize, time_us
+from tccl.tools.harness.backends import new_group
+from tccl.tools.harness.counters import warm_up
+from tccl.tools.harness.timing import Stopwatch, interleave, synchronize, time_us
 
 NCCL_CTAS = (8, 16, 32)
 TCCL_CTAS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32)
@@ -27,11 +27,11 @@ class Cost:
     lost_us: float  # by the GEMMs, for each AllReduce
 
 
-class Scene:
+class Case:
     """Rank 0 multiplies, while all ranks reduce on a stream of high priority."""
 
-    def __init__(self, contest):
-        self._contest, self._device = contest, contest.rank.device
+    def __init__(self, comparison):
+        self._comparison, self._device = comparison, comparison.rank.device
         edge, self._gemms, size, self.reductions = SIZES[self._device.type]
         random = partial(torch.randn, dtype=torch.bfloat16, device=self._device)
         self._matrices, self._tensor = random(3, edge, edge), random(size // 2)
@@ -39,7 +39,7 @@ class Scene:
 
     def all_reduce(self, backend, ctas):
         """A call on a new group, and its time alone. Averages, unlike sums, do not overflow."""
-        group = new_group(backend, ctas, self._contest.timeout_s)
+        group = new_group(backend, ctas, self._comparison.timeout_s)
         op = dist.ReduceOp.AVG if self._stream else dist.ReduceOp.SUM
         call = partial(dist.all_reduce, self._tensor, op, group)
         warm_up(call, [group] if backend == "tccl" else [], self._device)
@@ -52,7 +52,7 @@ class Scene:
         dist.barrier()
         stopwatch.mark(0)
         for index in range(self._gemms):
-            if self._contest.rank.index == 0:
+            if self._comparison.rank.index == 0:
                 torch.mm(left, right.T, out=product)
             if index < self.reductions:
                 with torch.cuda.stream(self._stream):
@@ -61,20 +61,20 @@ class Scene:
         return stopwatch.slowest_laps_us()[0]
 
 
-def measure(contest, baseline, budgets, rounds):
-    scene, candidates = Scene(contest), iter(TCCL_CTAS)
+def measure(comparison, baseline, budgets, rounds):
+    case, candidates = Case(comparison), iter(TCCL_CTAS)
     ours = None
     for budget in budgets:
-        theirs = (baseline, budget, *scene.all_reduce(baseline, budget))
+        theirs = (baseline, budget, *case.all_reduce(baseline, budget))
         while not ours or (ours[-1] > theirs[-1] and ours[1] < budget):
             ctas = next(candidates)
-            ours = ("tccl", ctas, *scene.all_reduce("tccl", ctas))
+            ours = ("tccl", ctas, *case.all_reduce("tccl", ctas))
         calls = {"tccl": ours[2], baseline: theirs[2], "nothing": lambda: None}
-        samplers = {name: partial(scene.gemms_us, call) for name, call in calls.items()}
+        samplers = {name: partial(case.gemms_us, call) for name, call in calls.items()}
         times = {name: statistics.median(us) for name, us in interleave(samplers, rounds).items()}
         for backend, ctas, _, alone_us in (theirs, ours):
-            lost_us = (times[backend] - times["nothing"]) / scene.reductions
-            contest.report(Cost(backend, ctas, alone_us, lost_us))
+            lost_us = (times[backend] - times["nothing"]) / case.reductions
+            comparison.report(Cost(backend, ctas, alone_us, lost_us))
 
 
 def test_gemm_beside(bench):

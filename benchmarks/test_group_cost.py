@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import tccl
-from tccl.bench.arms import new_group
-from tccl.bench.timing import over_ranks, synchronize
-from tccl.launch import ranks_per_gpu
+from tccl.tools.harness.backends import new_group
+from tccl.tools.harness.timing import over_ranks, synchronize
+from tccl.tools.launch import ranks_per_gpu
 
 MOST_MIB, MOST_MS = 64, 200
 
@@ -22,20 +22,20 @@ def used_mib(device):
     return over_ranks([(total - free) / 2**20])[0]
 
 
-def make_groups(contest, count):
-    rank = contest.rank
+def make_groups(comparison, count):
+    rank = comparison.rank
     neighbours = ranks_per_gpu(rank.count)
     for _ in range(count):
         value = torch.ones(1, device=rank.device)
         before = used_mib(rank.device)
         start = time.perf_counter()
-        group = new_group("tccl", None, contest.timeout_s)
+        group = new_group("tccl", None, comparison.timeout_s)
         dist.all_reduce(value, group=group)
         synchronize(rank.device)
         milliseconds = over_ranks([1e3 * (time.perf_counter() - start)])[0]
         assert value.item() == rank.count
         workspace = tccl.stats(group)["memory"]["workspace_bytes"] / 2**20
-        contest.report((milliseconds, (used_mib(rank.device) - before) / neighbours, workspace))
+        comparison.report((milliseconds, (used_mib(rank.device) - before) / neighbours, workspace))
 
 
 def test_one_more_group(bench):

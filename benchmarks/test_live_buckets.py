@@ -4,19 +4,19 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from duel import CTAS, duel, show_duels
+from steps import CTAS, compare_steps, show_steps
 
-from tccl.bench.arms import new_group
-from tccl.bench.collectives import Seat
-from tccl.bench.timing import over_ranks
-from tccl.bench.workload import Shape, Workload
+from tccl.tools.harness.backends import new_group
+from tccl.tools.harness.collectives import RankView
+from tccl.tools.harness.timing import over_ranks
+from tccl.tools.harness.workload import Shape, Workload
 
 BUCKET_BYTES = 25 << 20  # DDP's default
 
 
 class Gradients:
-    def __init__(self, contest, backend, buckets):
-        self.groups = [new_group(backend, CTAS, contest.timeout_s)]
+    def __init__(self, comparison, backend, buckets):
+        self.groups = [new_group(backend, CTAS, comparison.timeout_s)]
         self._buckets = buckets
         self._tensors = [tensor for bucket in buckets for tensor, _ in bucket.buffers()]
 
@@ -33,15 +33,15 @@ class Gradients:
         return over_ranks([sum(bucket.count_wrong() for bucket in self._buckets).item()], "sum")[0]
 
 
-def reduce_buckets(contest, baseline, count, size):
-    rank = contest.rank
-    shape, seat = Shape("all_reduce", size // 2, "bfloat16"), Seat(rank.index, rank.count)
+def reduce_buckets(comparison, baseline, count, size):
+    rank = comparison.rank
+    shape, view = Shape("all_reduce", size // 2, "bfloat16"), RankView(rank.index, rank.count)
     allocate = partial(torch.empty, size, dtype=torch.uint8, device=rank.device)
-    buckets = [Workload(shape, seat, allocate(), slots=1) for _ in range(count)]
+    buckets = [Workload(shape, view, allocate(), slots=1) for _ in range(count)]
     for bucket in buckets:
         bucket.refill()
-    makers = {name: partial(Gradients, contest, name, buckets) for name in ("tccl", baseline)}
-    duel(contest, f"{count * size / 2**30:.3g} GiB a rank", makers, rounds=2)
+    makers = {name: partial(Gradients, comparison, name, buckets) for name in ("tccl", baseline)}
+    compare_steps(comparison, f"{count * size / 2**30:.3g} GiB a rank", makers, rounds=2)
 
 
 def test_live_buckets(bench, allocator):
@@ -49,5 +49,5 @@ def test_live_buckets(bench, allocator):
     figures = bench.run(
         reduce_buckets, bench.baseline, *buckets, ranks=2, deadline_s=35, allocator=allocator
     )
-    [both] = show_duels(bench, f"AllReduce of live bf16 buckets, {allocator}", "#wrong", figures)
+    [both] = show_steps(bench, f"AllReduce of live bf16 buckets, {allocator}", "#wrong", figures)
     assert [figure.outcome for figure in both] == [0, 0]

@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from duel import CTAS, duel, show_duels
+from steps import CTAS, compare_steps, show_steps
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
-from tccl.bench.arms import new_group
+from tccl.tools.harness.backends import new_group
 
 RANKS, HEAD_WIDTH = 4, 64
 STRATEGIES = ("DDP", "FSDP2", "FSDP2 x TP")
@@ -45,19 +45,22 @@ class Block(nn.Module):
 class Meshes:
     """One backend's groups. DTensor tells meshes apart by their names, not by their groups."""
 
-    def __init__(self, contest, backend):
-        self._contest, self._backend, self._groups = contest, backend, {}
+    def __init__(self, comparison, backend):
+        self._comparison, self._backend, self._groups = comparison, backend, {}
 
     def _own_group(self, teams):
         key = str(teams)
         if key not in self._groups:
-            made = [new_group(self._backend, CTAS, self._contest.timeout_s, t) for t in teams]
-            own = [self._contest.rank.index in team for team in teams].index(True)
+            made = [new_group(self._backend, CTAS, self._comparison.timeout_s, t) for t in teams]
+            own = [self._comparison.rank.index in team for team in teams].index(True)
             self._groups[key] = made[own]
         return self._groups[key]
 
     def mesh(self, tensor_ranks):
-        layout, device = torch.arange(RANKS).view(-1, tensor_ranks), self._contest.rank.device.type
+        layout, device = (
+            torch.arange(RANKS).view(-1, tensor_ranks),
+            self._comparison.rank.device.type,
+        )
         names = (f"{self._backend}_data", f"{self._backend}_tensor")
         data = self._own_group(layout.T.tolist())
         if tensor_ranks == 1:
@@ -111,12 +114,14 @@ def shard(model, mesh):
     fully_shard(model, mesh=data, mp_policy=policy)
 
 
-def train(contest, baseline, rounds):
+def train(comparison, baseline, rounds):
     torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles its kernels at first use.
-    meshes = {backend: Meshes(contest, backend) for backend in ("tccl", baseline)}
+    meshes = {backend: Meshes(comparison, backend) for backend in ("tccl", baseline)}
     for strategy in STRATEGIES:
-        makers = {name: partial(Training, contest.rank, strategy, meshes[name]) for name in meshes}
-        duel(contest, strategy, makers, rounds)
+        makers = {
+            name: partial(Training, comparison.rank, strategy, meshes[name]) for name in meshes
+        }
+        compare_steps(comparison, strategy, makers, rounds)
 
 
 def test_training_step(bench, allocator):
@@ -124,9 +129,9 @@ def test_training_step(bench, allocator):
     figures = bench.run(
         train, bench.baseline, rounds, ranks=RANKS, deadline_s=45, timeout_s=20, allocator=allocator
     )
-    duels = show_duels(bench, f"A transformer's training step, {allocator}", "loss", figures)
-    assert len(duels) == len(STRATEGIES)
-    for ours, theirs in duels:
+    pairs = show_steps(bench, f"A transformer's training step, {allocator}", "loss", figures)
+    assert len(pairs) == len(STRATEGIES)
+    for ours, theirs in pairs:
         assert ours.outcome == pytest.approx(theirs.outcome, rel=0.01)
         if bench.on_gpu:
             assert ours.direct_share >= LEAST_DIRECT_SHARE, ours

@@ -2,7 +2,8 @@
 
 torchrun --standalone --nproc-per-node 3 examples/generate.py "Why is the sky blue?"
 
-Each layer's two sums go through tccl.ops.all_reduce_add_rms_norm: see tccl/bench/decode/decoder.py.
+Each layer's two sums go through tccl.ops.all_reduce_add_rms_norm: see
+tccl/tools/bench/decode/decoder.py.
 """
 
 import argparse
@@ -12,10 +13,10 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from tccl.bench.decode.decoder import Decoder
-from tccl.bench.decode.links import TcclLink
-from tccl.bench.decode.shard import load_shard
-from tccl.bench.decode.source import ModelError, Source, find_weights, read_config
+from tccl.tools.bench.decode.communicators import TcclCommunicator
+from tccl.tools.bench.decode.decoder import Decoder
+from tccl.tools.bench.decode.shard import load_shard
+from tccl.tools.bench.decode.source import ModelError, Source, find_weights, read_config
 
 parser = argparse.ArgumentParser()
 parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
@@ -41,13 +42,13 @@ tokenizer = AutoTokenizer.from_pretrained(options.model)
 chat = [{"role": "user", "content": options.prompt}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
-link = TcclLink(device, dist.group.WORLD)
+comm = TcclCommunicator(device, dist.group.WORLD)
 decoder = Decoder(model, rank, ranks, batch=1, length=len(prompt) + options.tokens)
-decoder.prefill(link, torch.tensor([prompt], device=device))
+decoder.prefill(comm, torch.tensor([prompt], device=device))
 for _ in range(options.tokens - 1):
     if decoder.sequences()[0, -1] == tokenizer.eos_token_id:
         break
-    decoder.step(link)
+    decoder.step(comm)
 
 answer = decoder.sequences()[0, len(prompt) :].tolist()
 if rank == 0:

@@ -1,3 +1,3 @@
-from tccl.cli import app
+from tccl.tools.cli import app
 
 app(prog_name="tccl")

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from tccl import tuning
 from tccl.api import backend_of, group_named
 from tccl.extension import _C
-from tccl.tune import files
 
 
 # A later default group may have other processes under the same ranks, so each is a job of its own.
@@ -49,7 +49,7 @@ def named(group_name: str) -> _C.Backend:
 def translate(pg_options: object) -> _C.Options:
     """Return new tccl options that say what the user's `pg_options` and tuning files say."""
     options = _copy_settings(pg_options)
-    options._tunings = files.find()
+    options._tunings = tuning.find()
     options._host_only = torch.cuda.device_count() == 0
     return options
 

@@ -7,7 +7,7 @@ import numpy as np
 
 # Bytes a microsecond. The first three are measured with ranks sharing an H200, and the links' are
 # published figures for the H100.
-_MEETINGS_US = 8
+_HANDSHAKES_US = 8
 _SM_LOADS_AND_STORES = 98e3  # of which at most half are stores
 _MEMORY = 3400e3
 _LINKS, _LINKS_FROM_ONE_SM = 370e3, 23e3
@@ -57,8 +57,8 @@ def estimated(collective: str, ranks: int, shared_gpu: bool, budget: int) -> tup
         return max(on_sms, over_links / _LINKS, (ranks - 1) / (ctas * _LINKS_FROM_ONE_SM))
 
     counts = sorted({min(ctas, budget) for ctas in _CTA_COUNTS})
-    far_us = (_MEETINGS_US + _FAR_BYTES / ranks * us_per_block_byte(ctas) for ctas in counts)
+    far_us = (_HANDSHAKES_US + _FAR_BYTES / ranks * us_per_block_byte(ctas) for ctas in counts)
     return tuple(
-        Curve(ctas, (0, _FAR_BYTES), (_MEETINGS_US, time_us))
+        Curve(ctas, (0, _FAR_BYTES), (_HANDSHAKES_US, time_us))
         for ctas, time_us in zip(counts, far_us, strict=True)
     )

@@ -1,4 +1,4 @@
-"""Choose how to overlap, by playing the GEMM's waves against the collective's curve.
+"""Choose how to overlap, by simulating the GEMM's waves against the collective's curve.
 
 It times nothing and reads only what all ranks share, so they choose alike.
 """

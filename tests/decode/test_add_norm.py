@@ -14,7 +14,10 @@ from harness.marks import CUDA
 )
 @on_ranks(1)
 def test_the_triton_kernel_agrees_with_torch(me):
-    from tccl.bench.decode import add_norm, add_norm_kernel  # Triton reads its variable on import.
+    from tccl.tools.bench.decode import (  # Triton reads its variable on import.
+        add_norm,
+        add_norm_kernel,
+    )
 
     torch.manual_seed(0)
     # Triton's interpreter cannot add in bfloat16.

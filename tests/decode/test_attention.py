@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from harness import on_ranks
-from tccl.bench.decode.attention import LayerCache, attend
+from tccl.tools.bench.decode.attention import LayerCache, attend
 
 
 @on_ranks(1)

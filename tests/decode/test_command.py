@@ -8,13 +8,18 @@ import pytest
 from typer.testing import CliRunner
 
 from decode.models import TINY
-from tccl.bench.decode.results import ARMS, MODES, UNFUSED, Decoded, Outcome
-from tccl.bench.decode.source import ModelError
-from tccl.bench.results import Absence
-from tccl.cli import app, decode_session
-from tccl.launch import LaunchError
+from tccl.tools.bench.decode.results import BACKENDS, MODES, UNFUSED, DecodeResult
+from tccl.tools.bench.decode.source import ModelError
+from tccl.tools.cli import app
+from tccl.tools.harness.comparison import Finished
+from tccl.tools.harness.results import Absence
+from tccl.tools.launch import LaunchError
 
-RESULT = Decoded("tccl", "eager", "conversation", 32, 4, 1, *[1.0] * 7, deviation=0.0)
+RESULT = DecodeResult("tccl", "eager", "conversation", 32, 4, 1, *[1.0] * 7, deviation=0.0)
+
+
+def loaded(entry):
+    return DecodeResult(backend=entry.pop("arm"), **entry)
 
 
 def tccl(*arguments):
@@ -28,8 +33,8 @@ def decode(model, *arguments):
 
 
 def test_it_prints_and_saves_every_case(tiny_model, tmp_path, device):
-    arms = (*ARMS[device], UNFUSED)
-    options = [f"--device={device}", f"--arms={','.join(arms)}", "--batches=1,3", "--rounds=1"]
+    backends = (*BACKENDS[device], UNFUSED)
+    options = [f"--device={device}", f"--arms={','.join(backends)}", "--batches=1,3", "--rounds=1"]
     status, output = decode(tiny_model, *options, "--ranks=2", "--out", tmp_path / "v1.0")
     assert status == 0, output
     assert "# decode-heavy (16 in, 32 out), batch 3, eager" in output
@@ -39,10 +44,10 @@ def test_it_prints_and_saves_every_case(tiny_model, tmp_path, device):
     # Older NCCLs refuse ranks that share a GPU.
     absent = {absence["arm"] for absence in saved["absences"]}
     assert absent <= {"nccl", "nccl-torch"}
-    results = [Decoded(**entry) for entry in saved["results"]]
-    assert len(results) == 2 * 2 * len(MODES[device]) * (len(arms) - len(absent))
+    results = [loaded(entry) for entry in saved["results"]]
+    assert len(results) == 2 * 2 * len(MODES[device]) * (len(backends) - len(absent))
     for result in results:
-        assert f"{result.arm} {result.tokens_per_s:.1f} {result.p50_ms:.3f}" in output
+        assert f"{result.backend} {result.tokens_per_s:.1f} {result.p50_ms:.3f}" in output
         assert result.deviation < (1e-4 if device == "cpu" else 0.1)
         assert 0 < result.p50_ms <= result.p99_ms
         gaps = result.output_tokens - 1
@@ -56,13 +61,13 @@ def test_it_prints_and_saves_every_case(tiny_model, tmp_path, device):
 
 
 def ranks_that_report(monkeypatch, results, *messages, then=None):
-    def contest(function, plan, *, receive, **settings):
-        for message in (*messages, Outcome(plan.cases[0], results)):
+    def launch(*arguments, receive, **settings):
+        for message in (*messages, Finished("a case", results)):
             receive(message)
         if then:
             raise then
 
-    monkeypatch.setattr(decode_session, "hold_contest", contest)
+    monkeypatch.setattr("tccl.tools.harness.comparison.launch", launch)
 
 
 @pytest.mark.parametrize(
@@ -78,12 +83,14 @@ def test_an_early_end_keeps_the_results(tiny_model, tmp_path, monkeypatch, endin
     saved = json.loads((tmp_path / "run.json").read_text())
     assert (saved["complete"], saved["random_weights"]) == (False, True)
     assert saved["config"]["num_hidden_layers"] == 1
-    assert [Decoded(**entry) for entry in saved["results"]] == [RESULT]
+    assert [loaded(entry) for entry in saved["results"]] == [RESULT]
 
 
 @pytest.mark.parametrize("deviation", [0.9, math.inf])
 def test_wrong_logits_fail_the_run(tiny_model, monkeypatch, deviation):
-    wrong = Decoded(**vars(RESULT) | {"arm": "gloo", "tokens_per_s": 0.5, "deviation": deviation})
+    wrong = DecodeResult(
+        **vars(RESULT) | {"backend": "gloo", "tokens_per_s": 0.5, "deviation": deviation}
+    )
     ranks_that_report(monkeypatch, [RESULT, wrong])
     status, output = decode(tiny_model)
     assert status == 1
@@ -130,7 +137,6 @@ def test_options_before_the_subcommand_are_refused(tiny_model):
 
 def test_without_transformers_it_says_what_to_install(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delitem(sys.modules, "tccl.cli.decode_session")
     status, output = decode(tiny_model)
     assert status == 1
     assert "pip install --no-build-isolation '.[decode]'" in output

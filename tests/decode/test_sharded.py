@@ -13,16 +13,16 @@ import harness
 from decode.models import WORDS, save_tiny_model, save_tiny_tokenizer, unsharded
 from harness import capture, counting, cpu_only, cuda_only
 from harness.scripts import EXAMPLES
-from tccl.bench.contest import Contest, _Progress
-from tccl.bench.decode import decoder, links
-from tccl.bench.decode.measure import measure_decoding
-from tccl.bench.decode.plan import Plan
-from tccl.bench.decode.results import MODES, UNFUSED, Case, Outcome
-from tccl.bench.decode.shard import load_shard
-from tccl.bench.decode.source import Source, find_weights, read_config
-from tccl.bench.decode.split import vocabulary_share
-from tccl.bench.serving_loads import Load
-from tccl.launch import Rank
+from tccl.tools.bench.decode import communicators, decoder
+from tccl.tools.bench.decode.measure import measure_decoding
+from tccl.tools.bench.decode.plan import Plan
+from tccl.tools.bench.decode.results import MODES, UNFUSED, Case
+from tccl.tools.bench.decode.shard import load_shard
+from tccl.tools.bench.decode.source import Source, find_weights, read_config
+from tccl.tools.bench.decode.split import vocabulary_share
+from tccl.tools.bench.serving import Load
+from tccl.tools.harness.comparison import Comparison, Finished
+from tccl.tools.launch import Rank
 
 on_ranks = partial(harness.on_ranks, timeout_s=250)  # A first test imports, or downloads.
 BATCH, PROMPT, STEPS = 3, 7, 12
@@ -49,12 +49,12 @@ def start_decoding(me, folder):
     source = Source(read_config(folder), find_weights(folder))
     model = load_shard(source, me.rank, me.size, me.device, torch.float32)
     prompts = torch.randint(WORDS, (BATCH, PROMPT), generator=torch.Generator().manual_seed(1))
-    link = links.TcclLink(me.device, dist.group.WORLD)
+    comm = communicators.TcclCommunicator(me.device, dist.group.WORLD)
     decoding = decoder.Decoder(model, me.rank, me.size, BATCH, PROMPT + STEPS + 1)
     with mock.patch.object(decoder, "PREFILL_TOKENS", 2 * PROMPT):  # two unequal passes
-        decoding.prefill(link, prompts.to(me.device))
+        decoding.prefill(comm, prompts.to(me.device))
     assert torch.equal(decoding.sequences()[:, :PROMPT].cpu(), prompts)
-    return decoding, link
+    return decoding, comm
 
 
 def check_against_unsharded(me, folder, sequences, logits):
@@ -67,9 +67,9 @@ def check_against_unsharded(me, folder, sequences, logits):
 @pytest.mark.parametrize("folder", FAMILIES, indirect=True)
 @on_ranks(3)
 def test_each_family_gives_the_unsharded_logits_and_tokens(me, folder):
-    decoding, link = start_decoding(me, folder)
+    decoding, comm = start_decoding(me, folder)
     with counting(me) as taken:
-        logits = [decoding.step(link) for _ in range(STEPS)]
+        logits = [decoding.step(comm) for _ in range(STEPS)]
     assert sum(taken.calls.values()) == STEPS * (2 * 2 + 1)  # two a layer, and one for the token
     check_against_unsharded(me, folder, decoding.sequences(), logits)
 
@@ -77,9 +77,9 @@ def test_each_family_gives_the_unsharded_logits_and_tokens(me, folder):
 @cuda_only
 @on_ranks(2, 4)
 def test_a_graph_replays_the_step(me, tiny_model):
-    decoding, link = start_decoding(me, tiny_model)
-    logits, captured = [decoding.step(link)], []
-    graph = capture(lambda: captured.append(decoding.step(link)))
+    decoding, comm = start_decoding(me, tiny_model)
+    logits, captured = [decoding.step(comm)], []
+    graph = capture(lambda: captured.append(decoding.step(comm)))
     for _ in range(STEPS - 1):
         graph.replay()
         logits.append(captured[0].clone())
@@ -135,7 +135,7 @@ def test_the_example_says_how_many_ranks_a_model_takes(me, tiny_model):
     assert "these numbers of ranks can: 1, 2, 4, 6, 12" in me.output()
 
 
-def measure(me, source, arms):
+def measure(me, source, backends):
     """Rank 0 gets the results."""
     me.select_device()
     messages = []
@@ -143,14 +143,14 @@ def measure(me, source, arms):
     cases = [Case(mode, Load("short", 5, 4), 2) for mode in MODES[me.device.type]]
     dist.init_process_group("gloo")
     with torch.cuda.stream(torch.cuda.Stream() if me.cuda else None):
-        measure_decoding(Contest(rank, _Progress(), 60), Plan(source, "bfloat16", arms, cases, 2))
-    return [result for m in messages if isinstance(m, Outcome) for result in m.results]
+        measure_decoding(Comparison(rank, 60), Plan(source, "bfloat16", backends, cases, 2))
+    return [result for m in messages if isinstance(m, Finished) for result in m.results]
 
 
 @on_ranks(2, init=False)
-def test_an_arm_that_sums_wrongly_is_found_out(me, tiny_model):
-    with mock.patch.object(links.UnfusedTcclLink, "all_reduce", lambda link, x: x):
+def test_a_backend_that_sums_wrongly_is_found_out(me, tiny_model):
+    with mock.patch.object(communicators.UnfusedTcclCommunicator, "all_reduce", lambda comm, x: x):
         results = measure(me, Source(read_config(tiny_model)), ("tccl", UNFUSED))
     if me.rank == 0:
-        verdicts = [(result.arm, result.wrong) for result in results]
-        assert verdicts == [("tccl", False), (UNFUSED, True)] * len(MODES[me.device.type])
+        found = [(result.backend, result.wrong) for result in results]
+        assert found == [("tccl", False), (UNFUSED, True)] * len(MODES[me.device.type])

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from decode.models import TINY, unsharded
-from tccl.bench.decode.shard import load_shard
-from tccl.bench.decode.source import ModelError, Source, find_weights, read_config
+from tccl.tools.bench.decode.shard import load_shard
+from tccl.tools.bench.decode.source import ModelError, Source, find_weights, read_config
 
 SETTINGS = TINY | {"model_type": "qwen2"}
 

@@ -21,7 +21,7 @@ from harness import (
 )
 from harness.forms import every_variant
 from harness.steps import occupy_stream
-from tccl.bench import timing
+from tccl.tools.harness import timing
 
 pytestmark = cuda_only
 each_path = pytest.mark.parametrize("path", ["one_shot", "staged", "direct"])

@@ -16,7 +16,7 @@ import pytest
 import torch.distributed as dist
 
 from harness.rank import VARIABLES, Job, serve
-from tccl.launch import NCCL_ON_SHARED_GPU, private_mps
+from tccl.tools.launch import NCCL_ON_SHARED_GPU, private_mps
 
 TIMEOUT_S = {"cpu": 120, "cuda": 45}
 GRACE_S = 8  # for the other ranks, once one has failed

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import tccl
 from harness import MIB, capture, cuda_only, each_allocator, on_ranks, oracle
 from harness.values import make_terms
-from ops.scene import assert_same
+from ops.case import assert_same
 
 in_one_process = on_ranks(1, init=False)
 

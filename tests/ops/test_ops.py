@@ -17,7 +17,7 @@ from harness import (
     until_unstaged,
 )
 from harness.values import make_terms
-from ops.scene import EPS, Scene, add_and_norm, assert_same
+from ops.case import EPS, NormCase, add_and_norm, assert_same
 from tccl import ops
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -29,12 +29,12 @@ SHAPES = ((1, 1), (3, 7), (5, 576), (2, 4098), (1, 8192), (2, 8196), (1, 20_484)
 def test_exact(me, path):
     group = me.group(path=path)
     for seed, (shape, dtype) in enumerate(itertools.product(SHAPES, DTYPES)):
-        scene = Scene(me, *shape, dtype, seed)
+        case = NormCase(me, *shape, dtype, seed)
         if path == "direct":
-            taken = until_unstaged(me, group, lambda scene=scene: scene.check(group))
+            taken = until_unstaged(me, group, lambda case=case: case.check(group))
         else:
             with counting(me, group) as taken:
-                scene.check(group)
+                case.check(group)
         assert set() < set(taken.calls) <= {path, "tma_reduce"}
 
 
@@ -44,7 +44,7 @@ def test_exact_in_two_shots(me):
     group, cases = me.group(path="two_shot"), list(itertools.product(SHAPES, DTYPES))
     for seed, (shape, dtype) in enumerate([*cases, ((16_384 * min(me.size, 3), 4), torch.float16)]):
         with counting(me, group) as taken:
-            Scene(me, *shape, dtype, seed).check(group)
+            NormCase(me, *shape, dtype, seed).check(group)
         assert taken.calls == {"two_shot": 2}
 
 
@@ -63,20 +63,20 @@ def test_every_half_rounds_as_through_float32(me):
 
 @on_ranks(1, 2)
 def test_the_norm_is_torchs_but_for_rounding(me):
-    scene = Scene(me, 4, 1000, torch.float32)
-    normed, total = ops.all_reduce_add_rms_norm(*scene.arguments, 0.25)
-    assert_same(total, scene.sums + scene.residual)
-    torch.testing.assert_close(normed, torch.rms_norm(total, [1000], scene.weight, 0.25))
+    case = NormCase(me, 4, 1000, torch.float32)
+    normed, total = ops.all_reduce_add_rms_norm(*case.arguments, 0.25)
+    assert_same(total, case.sums + case.residual)
+    torch.testing.assert_close(normed, torch.rms_norm(total, [1000], case.weight, 0.25))
 
 
 @on_ranks(2, 4)
 def test_a_token_has_the_same_bits_in_any_batch(me):
-    scene, fusing = Scene(me, 300, 2048), me.group(path="one_shot")
-    whole = ops.all_reduce_add_rms_norm(*scene.arguments, EPS)
+    case, fusing = NormCase(me, 300, 2048), me.group(path="one_shot")
+    whole = ops.all_reduce_add_rms_norm(*case.arguments, EPS)
     batches = (slice(0, 1), slice(299, 300), slice(5, 12), slice(100, 164))
     for rows, group in itertools.product(batches, (None, fusing)):
-        x, residual = scene.x[rows], scene.residual[rows]
-        part = ops.all_reduce_add_rms_norm(x, residual, scene.weight, EPS, group)
+        x, residual = case.x[rows], case.residual[rows]
+        part = ops.all_reduce_add_rms_norm(x, residual, case.weight, EPS, group)
         assert_same(part, [tensor[rows] for tensor in whole])
 
 
@@ -84,31 +84,31 @@ def test_a_token_has_the_same_bits_in_any_batch(me):
 @on_ranks(2)
 def test_one_rank_alone_has_misaligned_rows(me, path):
     """Its norm then follows the call, while the other's runs inside."""
-    scene, group = Scene(me, 3, 40), me.group(path=path)
+    case, group = NormCase(me, 3, 40), me.group(path=path)
     for name in ("x", "residual", "weight") if me.rank else ():
-        aligned = getattr(scene, name)
+        aligned = getattr(case, name)
         shifted = aligned.new_empty(aligned.numel() + 1)[1:].view_as(aligned)
-        setattr(scene, name, shifted.copy_(aligned))
-    scene.check(group)
+        setattr(case, name, shifted.copy_(aligned))
+    case.check(group)
 
 
 @on_ranks(2)
 def test_any_layout(me):
-    scene = Scene(me, 6, 40)
-    x, residual = (rows.T.contiguous().T.unflatten(0, (2, 3)) for rows in scene.arguments[:2])
-    weight = scene.weight.repeat_interleave(2)[::2]
+    case = NormCase(me, 6, 40)
+    x, residual = (rows.T.contiguous().T.unflatten(0, (2, 3)) for rows in case.arguments[:2])
+    weight = case.weight.repeat_interleave(2)[::2]
     results = ops.all_reduce(x), *ops.all_reduce_add_rms_norm(x, residual, weight, EPS)
     assert all(result.is_contiguous() for result in results)
-    assert_same(results, [rows.view(2, 3, 40) for rows in (scene.sums, *scene.expected())])
-    Scene(me, 0, 40).check()
+    assert_same(results, [rows.view(2, 3, 40) for rows in (case.sums, *case.expected())])
+    NormCase(me, 0, 40).check()
     integers = make_terms("any_bits", torch.int64, me.size, 9, 0, me.device)
     assert_same(ops.all_reduce(integers[me.rank]), oracle.reduce(integers, "SUM"))
 
 
 @on_ranks(2)
 def test_bad_input(me):
-    scene = Scene(me, 2, 8)
-    x, residual, weight = scene.arguments
+    case = NormCase(me, 2, 8)
+    x, residual, weight = case.arguments
     for arguments, error, words in [
         ((x.double(), residual, weight, EPS), TypeError, "x has dtype torch.float64"),
         ((x[0, 0], residual, weight, EPS), ValueError, "x is a scalar"),
@@ -122,27 +122,27 @@ def test_bad_input(me):
             ops.all_reduce_add_rms_norm(*arguments)
     with pytest.raises(RuntimeError, match="not implemented"):
         ops.all_reduce(x.clone().requires_grad_()).sum().backward()
-    scene.check()
+    case.check()
 
 
 @on_ranks(2)
 def test_a_rank_that_skips_the_norm_is_no_mismatch(me):
     """The sum is the collective, and the norm each rank's own affair."""
-    scene = Scene(me, 3, 64)
+    case = NormCase(me, 3, 64)
     if me.rank:
-        assert_same(ops.all_reduce(scene.x), scene.sums)
+        assert_same(ops.all_reduce(case.x), case.sums)
     else:
-        assert_same(ops.all_reduce_add_rms_norm(*scene.arguments, EPS), scene.expected())
+        assert_same(ops.all_reduce_add_rms_norm(*case.arguments, EPS), case.expected())
 
 
 @cpu_only
 @on_ranks(2)
 def test_a_group_that_is_handed_on(me):
     group = me.group(host_id=1 + me.rank)
-    scene = Scene(me, 3, 64, torch.float32)
-    assert_same(ops.all_reduce(scene.x, group), scene.sums)
-    fused = ops.all_reduce_add_rms_norm(*scene.arguments, EPS, group)
-    torch.testing.assert_close(fused, scene.expected())
+    case = NormCase(me, 3, 64, torch.float32)
+    assert_same(ops.all_reduce(case.x, group), case.sums)
+    fused = ops.all_reduce_add_rms_norm(*case.arguments, EPS, group)
+    torch.testing.assert_close(fused, case.expected())
 
 
 @on_ranks(2, init=False)
@@ -150,7 +150,7 @@ def test_inside_torchs_debugging_wrapper(me):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     try:
         me.init()
-        Scene(me, 3, 64).check()
+        NormCase(me, 3, 64).check()
     finally:
         dist.set_debug_level(dist.DebugLevel.OFF)
 
@@ -165,7 +165,7 @@ def test_compiled(me):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for group, rows in itertools.product((None, me.group()), (3, 5)):
-        arguments = Scene(me, rows, 64, seed=rows).arguments
+        arguments = NormCase(me, rows, 64, seed=rows).arguments
         assert_same(compiled(*arguments, group), layer(*arguments, group))
 
 
@@ -174,11 +174,11 @@ def test_compiled(me):
 @on_ranks(2, 4)
 def test_replayed(me, rows):
     me.warm_up()
-    arguments, results = Scene(me, rows, 8192).arguments, []
+    arguments, results = NormCase(me, rows, 8192).arguments, []
     graph = capture(lambda: results.extend(ops.all_reduce_add_rms_norm(*arguments, EPS)))
     for seed in range(1, 30):
-        scene = Scene(me, rows, 8192, seed=seed)
-        for static, fresh in zip(arguments, scene.arguments, strict=True):
+        case = NormCase(me, rows, 8192, seed=seed)
+        for static, fresh in zip(arguments, case.arguments, strict=True):
             static.copy_(fresh)
         graph.replay()
-        assert_same(results, scene.expected())
+        assert_same(results, case.expected())

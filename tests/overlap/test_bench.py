@@ -8,13 +8,13 @@ import pytest
 from typer.testing import CliRunner
 
 from harness import on_ranks
-from overlap.scene import each_collective, each_engine, gemm_module
-from tccl.bench.overlap.arms import Ways
-from tccl.bench.overlap.operands import Operands
-from tccl.bench.overlap.results import Timed, by_setting, summary
-from tccl.cli import app
+from overlap.case import each_collective, each_engine, gemm_module
 from tccl.overlap import pipelines
 from tccl.overlap.tiling import Product, Schedule
+from tccl.tools.bench.overlap.operands import Operands
+from tccl.tools.bench.overlap.results import OverlapResult, by_setting, means
+from tccl.tools.bench.overlap.variants import Variants
+from tccl.tools.cli import app
 
 
 def run_bench(options):
@@ -40,7 +40,7 @@ def test_it_prints_saves_and_can_be_reported(tmp_path, device):
 @each_engine
 @each_collective
 @on_ranks(2)
-def test_every_arm_is_right_and_its_check_can_fail(me, collective):
+def test_every_variant_is_right_and_its_check_can_fail(me, collective):
     operands = Operands(Product(collective, 2, 136, 8, 40), "float16", me.rank, me.device)
     # A second tccl group stands in for the other library.
     groups = {"nccl": me.group(max_ctas=1), "tccl": me.group(max_ctas=1)}
@@ -48,27 +48,29 @@ def test_every_arm_is_right_and_its_check_can_fail(me, collective):
         gemm_module(me),
         mock.patch.object(pipelines, "suits_gemm", return_value=True),
         mock.patch.object(pipelines, "schedule_for", return_value=Schedule(1, 1)),
-        mock.patch("tccl.bench.overlap.arms.time_us", return_value=1),
-        mock.patch("tccl.bench.overlap.arms.warm_up"),
+        mock.patch("tccl.tools.bench.overlap.variants.time_us", return_value=1),
+        mock.patch("tccl.tools.bench.overlap.variants.warm_up"),
     ):
-        ways = {arm: make() for arm, make in Ways(operands, groups, 1).makers(try_all=True)}
+        variants = {
+            name: make() for name, make in Variants(operands, groups, 1).makers(try_all=True)
+        }
         operands.make_exact()
         operands.expected[-1, -1] += 1
-        wrong = {arm: way.count_wrong().item() for arm, way in ways.items() if way.count_wrong}
+        wrong = {name: v.count_wrong().item() for name, v in variants.items() if v.count_wrong}
     whole = ("then-nccl", "then-tccl", "overlap-nccl", "overlap", "overlap-best")
     assert wrong == {"gemm": 0, "gemm-held": 0} | dict.fromkeys(whole, 1)
 
 
 def test_the_summary():
-    one = Timed("", "all_reduce", 2, 4, "bfloat16", 8, 8, 8, 0)
+    one = OverlapResult("", "all_reduce", 2, 4, "bfloat16", 8, 8, 8, 0)
     times = {"overlap": 110, "then-nccl": 220, "gemm-held": 100, "collective": 50}
-    results = [replace(one, arm=arm, time_us=time_us) for arm, time_us in times.items()]
+    results = [replace(one, backend=backend, time_us=time_us) for backend, time_us in times.items()]
     results += [
-        replace(r, rows=16, time_us=100 if r.arm == "overlap" else 800) for r in results[:2]
+        replace(r, rows=16, time_us=100 if r.backend == "overlap" else 800) for r in results[:2]
     ]
     [(setting, times)] = by_setting(results).items()
     assert setting == "all_reduce, 2 ranks, at most 4 CTAs, bfloat16"
-    assert dict(summary(times)) == {
+    assert dict(means(times)) == {
         "speed of overlap over then-nccl": "4.00x (2.00 to 8.00)",
         "hidden of the shorter step": "80% (80% to 80%)",
     }

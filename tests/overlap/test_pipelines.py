@@ -13,12 +13,12 @@ import torch.distributed as dist
 import tccl
 from failure.helpers import fails, settle
 from harness import capture, counting, cpu_only, cuda_only, on_ranks, with_env, within
-from ops.scene import assert_same
-from overlap.scene import SMS, Scene, each_collective, each_engine, gemm_module
+from ops.case import assert_same
+from overlap.case import SMS, OverlapCase, each_collective, each_engine, gemm_module
 from tccl import overlap
-from tccl.launch import ranks_per_gpu
 from tccl.overlap import pipelines
 from tccl.overlap.tiling import Product, Schedule
+from tccl.tools.launch import ranks_per_gpu
 
 
 @each_engine
@@ -26,32 +26,32 @@ from tccl.overlap.tiling import Product, Schedule
 @on_ranks(3)
 def test_ragged_edges(me, collective):
     """No size fills its tiles, and the last window is short."""
-    scene = Scene(me, Product(collective, me.size, 300, 40, 72), by_columns=me.rank == 1)
+    case = OverlapCase(me, Product(collective, me.size, 300, 40, 72), by_columns=me.rank == 1)
     with gemm_module(me) as gemm:
-        result = scene.run(Schedule(3, 2))
-        assert_same(result, scene.plainly(gemm))
-    torch.testing.assert_close(result, scene.run(None), rtol=0.01, atol=0.1)
+        result = case.run(Schedule(3, 2))
+        assert_same(result, case.plainly(gemm))
+    torch.testing.assert_close(result, case.run(None), rtol=0.01, atol=0.1)
 
 
 @each_engine
 @on_ranks(1)
 def test_the_gemm_covers_several_stripes_of_bands(me):
-    scene = Scene(me, Product("all_reduce", 1, 17 * 128 + 1, 264, 8))
-    c = scene.new(len(scene.a), 264).fill_(torch.nan)
+    case = OverlapCase(me, Product("all_reduce", 1, 17 * 128 + 1, 264, 8))
+    c = case.new(len(case.a), 264).fill_(torch.nan)
     with gemm_module(me) as gemm:
-        gemm.multiply(scene.product, scene.a.random_(-3, 3), scene.b.random_(-3, 3), c, SMS, 17)
-    assert_same(c, scene.a @ scene.b)
+        gemm.multiply(case.product, case.a.random_(-3, 3), case.b.random_(-3, 3), c, SMS, 17)
+    assert_same(c, case.a @ case.b)
 
 
 @each_engine
 @on_ranks(2)
 def test_fewer_rows_than_blocks_hold_and_operands_that_tma_refuses(me):
     for collective in pipelines.COLLECTIVES:
-        scene = Scene(me, Product(collective, me.size, 130, 8, 8))
-        scene.a = scene.new(len(scene.a) - 1, 11)[:, 1:9].random_(-3, 3)
-        scene.b = scene.new(16, 16)[::2, ::2].random_(-3, 3)
+        case = OverlapCase(me, Product(collective, me.size, 130, 8, 8))
+        case.a = case.new(len(case.a) - 1, 11)[:, 1:9].random_(-3, 3)
+        case.b = case.new(16, 16)[::2, ::2].random_(-3, 3)
         with gemm_module(me):
-            assert_same(scene.run(Schedule(1, 1)), scene.run(None))
+            assert_same(case.run(Schedule(1, 1)), case.run(None))
 
 
 @cpu_only
@@ -61,25 +61,25 @@ def test_fewer_rows_than_blocks_hold_and_operands_that_tma_refuses(me):
 def test_each_side_waits_for_the_other(me, collective):
     """The side that must wait gets a head start, on buffers full of NaN."""
     product, schedule = Product(collective, me.size, 300, 264, 64), Schedule(2, 2)
-    scene, counters = Scene(me, product), torch.zeros(product.windows(2), dtype=torch.int64)
+    case, counters = OverlapCase(me, product), torch.zeros(product.windows(2), dtype=torch.int64)
 
     def nans(rows, columns):
-        return scene.new(rows, columns).fill_(torch.nan)
+        return case.new(rows, columns).fill_(torch.nan)
 
-    a, c = scene.a, nans(product.rows, product.columns)
-    if scene.gathers:
+    a, c = case.a, nans(product.rows, product.columns)
+    if case.gathers:
         source, result = a, c
         target = a = nans(product.rows, product.depth)
     else:
         rows = product.rows if collective == "all_reduce" else product.block_rows
         source, target = c, (result := nans(rows, product.columns))
     with gemm_module(me) as gemm, ThreadPoolExecutor(1) as thread:
-        expected = scene.plainly(gemm)
-        move = partial(pipelines.run_paced, product, schedule, scene.group, target, source)
-        if scene.gathers:
+        expected = case.plainly(gemm)
+        move = partial(pipelines.run_paced, product, schedule, case.group, target, source)
+        if case.gathers:
             thread.submit(time.sleep, 0.3)
         moved = thread.submit(move, counters)
-        gemm.multiply(product, a, scene.b, c, SMS, schedule.bands, counters)
+        gemm.multiply(product, a, case.b, c, SMS, schedule.bands, counters)
         moved.result()
     assert_same(result, expected)
     assert counters.tolist() == [product.tiles(2)] * 2
@@ -91,14 +91,14 @@ def test_each_side_waits_for_the_other(me, collective):
 @on_ranks(2, 4)
 def test_a_thousand_rounds_equal_the_steps_in_turn(me, collective, mode):
     product = Product(collective, me.size, 1100, 1032, 520)
-    scene = Scene(me, product, torch.bfloat16, by_columns=me.size == 4)
-    runs = [partial(scene.run, Schedule(*pair)) for pair in ((2, 1), (4, 2), (8, 4))]
+    case = OverlapCase(me, product, torch.bfloat16, by_columns=me.size == 4)
+    runs = [partial(case.run, Schedule(*pair)) for pair in ((2, 1), (4, 2), (8, 4))]
     with gemm_module(me) as gemm, counting(me) as taken:
-        scene.check(gemm, runs[0])
+        case.check(gemm, runs[0])
         if mode == "replayed":
             runs = list(map(replayer, runs))
         for run in itertools.islice(itertools.cycle(runs), 1000):
-            scene.check(gemm, run)
+            case.check(gemm, run)
     assert taken.calls["direct"] > 500
 
 
@@ -113,17 +113,17 @@ def replayer(run):
 @on_ranks(2)
 def test_a_missing_rank_ends_the_gemm_too(me, collective):
     group = me.group()
-    scene = Scene(me, Product(collective, me.size, 1024, 1024, 512), group=group)
-    before = scene.run(Schedule(2, 1))
+    case = OverlapCase(me, Product(collective, me.size, 1024, 1024, 512), group=group)
+    before = case.run(Schedule(2, 1))
     me.sync()
     me.meet()
     if me.rank == 0:
         group.set_timeout(timedelta(seconds=1))
-        result = scene.run(Schedule(2, 1))
+        result = case.run(Schedule(2, 1))
         with within(5), fails("rank 1"):
             settle(me)
         # A gather's own rows are its input, so their product stands.
-        own_rows = scene.product.block_rows if scene.gathers else 0
+        own_rows = case.product.block_rows if case.gathers else 0
         assert result[own_rows:].isnan().all()
         assert_same(result[:own_rows], before[:own_rows])
     me.meet()

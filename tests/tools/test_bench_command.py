@@ -7,16 +7,17 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tccl.bench import campaign
-from tccl.bench.machine import Gpu, Machine
-from tccl.bench.results import Absence, Result
-from tccl.cli import app
-from tccl.cli.parsing import parse_sizes
-from tccl.cli.recording import Recording
+from tccl.tools.bench.sweep.plan import Plan
+from tccl.tools.bench.sweep.results import SweepResult
+from tccl.tools.cli import app
+from tccl.tools.cli.common import parse_sizes
+from tccl.tools.harness.machine import Gpu, Machine
+from tccl.tools.harness.recorder import Recorder
+from tccl.tools.harness.results import Absence
 
 GPU = Gpu("H100", "GPU-0", "9.0", 81559, 80000, 1980, 1980, 2619, 3352.0, 18, 478.1, 0)
 MACHINE = Machine([GPU], {}, 16, False, {}, {})
-ON_GPU = campaign.Campaign(
+ON_GPU = Plan(
     "cuda", ("nccl",), ("all_reduce",), (8,), ("bfloat16",), (True,), ("eager",), (4,), (8,), 5, ""
 )
 
@@ -55,7 +56,7 @@ def test_it_prints_saves_and_can_be_reported(tmp_path):
 
 def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
     monkeypatch.setenv("TCCL_TUNING", "/tuned.json")
-    monkeypatch.setattr(Recording, "_print", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Recorder, "_print", lambda *_: signal.raise_signal(signal.SIGINT))
     result = run_bench("--arms", "gloo", "--out", str(tmp_path / "run.json"))
     assert result.exit_code == 130
     saved = json.loads((tmp_path / "run.json").read_text())
@@ -87,24 +88,21 @@ def test_sizes_are_lists_and_ranges():
     assert parse_sizes("8GiB, 8..1k,100b", 8) == (8, 64, 100, 512, 1024, 8 << 30)
 
 
-def test_sizes_that_do_not_fit_are_left_out_with_the_reason(monkeypatch):
+def test_sizes_that_do_not_fit_are_left_out_with_the_reason(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     asked = replace(ON_GPU, sizes=(8, 1 << 20, 8 << 30, 16 << 30), modes=("graph",))
-    small, large, absence = campaign.plan_launches(asked, MACHINE)
-    assert [len(launch.sweep.shapes) for launch in (small, large)] == [2, 1]
+    small, large, absence = asked.jobs(MACHINE, tmp_path)
+    assert [job.cases for job in (small, large)] == [2, 1]
     reason = "it needs 68 GiB of memory, and 62.5 GiB can be used"
     assert absence == Absence("every arm", "16 GiB at 4 ranks", reason)
 
 
-def test_eager_calls_run_without_the_tuning_log_and_still_name_their_algorithm(monkeypatch):
-    def contest(function, sweeps, ranks, device, receive, environment):
-        result = Result("nccl", "all_reduce", 4, 8, sweeps[0].mode, True, "bfloat16", 8, 11.0)
-        assert ("NCCL_DEBUG" in environment) == (result.mode == "graph")
-        receive(replace(result, path="RING/LL", ctas=1) if result.mode == "graph" else result)
-
-    monkeypatch.setattr(campaign, "hold_contest", contest)
+def test_eager_calls_run_without_the_tuning_log_and_still_name_their_algorithm(tmp_path):
     results = []
-    runner = campaign.Runner("cuda", results.append)
-    for launch in campaign.plan_launches(ON_GPU, MACHINE):
-        runner.run(launch)
+    for job in ON_GPU.jobs(MACHINE, tmp_path):
+        [[sweep]] = job.arguments
+        result = SweepResult("nccl", "all_reduce", 4, 8, sweep.mode, True, "bfloat16", 8, 11.0)
+        assert ("NCCL_DEBUG" in job.environment) == (result.mode == "graph")
+        in_graph = replace(result, path="RING/LL", ctas=1)
+        results += job.amend([in_graph if result.mode == "graph" else result])
     assert [(r.mode, r.path, r.ctas) for r in results] == [("eager", "RING/LL", 1)]

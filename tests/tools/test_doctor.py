@@ -5,8 +5,8 @@ import pynvml
 import torch
 from typer.testing import CliRunner
 
-from tccl.bench.machine import read_machine
-from tccl.cli import app, doctor
+from tccl.tools.cli import app, doctor
+from tccl.tools.harness.machine import read_machine
 
 
 def probe_on_two_hosts(rank):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tccl.launch import MPS_CONTROL, LaunchError, launch, private_mps
+from tccl.tools.launch import MPS_CONTROL, LaunchError, launch, private_mps
 
 
 def add_indices(rank, offset):

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from tccl.bench.saved import UnreadableError
-from tccl.bench.tuning_log import Choice, TuningLog, parse_choice
-from tccl.cli.report import read_runs
+from tccl.tools.harness.nccl_log import Choice, NcclLog, parse_choice
+from tccl.tools.harness.saved import UnreadableError
+from tccl.tools.report.inputs import read_runs
 
 LOGS = Path(__file__).with_name("logs")
 NEW = (LOGS / "new.txt").read_text()
@@ -109,7 +109,7 @@ def test_each_test_in_a_log_keeps_its_own_settings(tmp_path):
     pinned = NEW.replace("graph: 0", "graph: 20").replace("# Using", pin + "# Using")
     runs = read(tmp_path, NEW + pinned + NEW)
     eager, graph = ("nccl-tests", "eager", 4), ("nccl-tests-ring", "graph", 4)
-    found = [{(r.arm, r.mode, r.ranks) for r in run.results} for run in runs]
+    found = [{(r.backend, r.mode, r.ranks) for r in run.results} for run in runs]
     assert found == [{eager}, {graph}, {eager}]
 
 
@@ -186,7 +186,7 @@ def test_the_live_log_gives_only_new_choices(tmp_path, monkeypatch):
     file = tmp_path / "nccl.log"
     monkeypatch.setenv("NCCL_DEBUG_FILE", str(file))
     file.write_text("8 Bytes -> Algo TREE proto LL\n")
-    log = TuningLog()
+    log = NcclLog()
     assert log.last_path() == ""
     file.write_text(file.read_text() + "8 Bytes -> Algo RING proto LL128\n")
     assert log.last_path() == "RING/LL128"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tccl.cli import app
 from tccl.files import replace_text
+from tccl.tools.cli import app
 from tuning.samples import document, row
 
 LOG = Path(__file__).with_name("logs") / "new.txt"

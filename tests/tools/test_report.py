@@ -11,13 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from typer.testing import CliRunner
 
-from tccl.bench.report import Model, analysis, sections
-from tccl.bench.results import Absence, Result
-from tccl.bench.saved import Run, save
-from tccl.cli import app
+from tccl.tools.bench.serving import Model
+from tccl.tools.bench.sweep.results import SweepResult
+from tccl.tools.cli import app
+from tccl.tools.harness.results import Absence, Run
+from tccl.tools.harness.saved import save
+from tccl.tools.report import analysis, sections
 
 NEW_LOG = Path(__file__).with_name("logs") / "new.txt"
-ONE = Result("nccl", "all_reduce", 4, 8, "graph", True, "bfloat16", 16384, 10.0, 0)
+ONE = SweepResult("nccl", "all_reduce", 4, 8, "graph", True, "bfloat16", 16384, 10.0, 0)
 
 
 def report(tmp_path, *arguments):
@@ -29,8 +31,8 @@ def report(tmp_path, *arguments):
 def sweep(**varied):
     """tccl takes half of NCCL's time throughout."""
     return [
-        replace(ONE, arm=arm, time_us=time_us, **dict(zip(varied, values, strict=True)))
-        for arm, time_us in (("nccl", 10.0), ("tccl", 5.0))
+        replace(ONE, backend=backend, time_us=time_us, **dict(zip(varied, values, strict=True)))
+        for backend, time_us in (("nccl", 10.0), ("tccl", 5.0))
         for values in itertools.product(*varied.values())
     ]
 
@@ -65,7 +67,8 @@ def test_link_traffic_follows_the_algorithm(path, ranks, factor):
 
 def test_only_tccls_two_shots_carry_flags():
     results = (
-        replace(ONE, arm=arm, path="two_shot", ranks=4) for arm in ("tccl", "torch-symmetric")
+        replace(ONE, backend=backend, path="two_shot", ranks=4)
+        for backend in ("tccl", "torch-symmetric")
     )
     assert [analysis.link_factor(result) for result in results] == [3, 1.5]
 
@@ -171,11 +174,12 @@ def test_labels_stay_text_in_the_markdown_and_the_plots(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Figure, "savefig", watch)
     run = Run("", everything, command=f"```\n{everything}", absences=[Absence(*[everything] * 3)])
-    run.results = [replace(ONE, arm=label, dtype=everything, path=label) for label in labels]
+    run.results = [replace(ONE, backend=label, dtype=everything, path=label) for label in labels]
     run.machine = {"versions": {"- " + everything: everything}}
     save(replace(run, hardware="HARDWARE", results=[ONE]), path := tmp_path / "<b>.json")
     document = json.loads(path.read_text()) | {"hardware": everything}
-    path.write_text(json.dumps(document | {"results": list(map(vars, run.results))}))
+    rows = [vars(result) | {"arm": result.backend} for result in run.results]
+    path.write_text(json.dumps(document | {"results": rows}))
     page = MarkdownIt().enable(["table", "strikethrough"]).render(report(tmp_path, path)[1])
     tags = {"h1", "h2", "h3", "p", "pre", "code", "strong", "img"}
     assert set(re.findall(r"<(\w+)", page)) == tags | {"table", "thead", "tbody", "tr", "th", "td"}
@@ -188,7 +192,7 @@ def test_labels_stay_text_in_the_markdown_and_the_plots(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("varied", "complaint"),
-    [("arm", "1002 curves in a plot, and its limit is 200"), ("dtype", "501 plots")],
+    [("backend", "1002 curves in a plot, and its limit is 200"), ("dtype", "501 plots")],
 )
 def test_a_report_past_its_limits_is_refused_before_it_is_drawn(tmp_path, varied, complaint):
     results = [replace(ONE, **{varied: str(number)}) for number in range(501)]

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from typer.testing import CliRunner
 
-from tccl.bench.collectives import COLLECTIVES
-from tccl.cli import app
-from tccl.selftest import run, script
+from tccl.tools.cli import app
+from tccl.tools.harness.collectives import COLLECTIVES
+from tccl.tools.selftest import checks, run
 
 
 def selftest(*arguments):
@@ -31,7 +31,7 @@ def flip_a_bit(rank):
 
 
 def take_another_path(rank):
-    script.OPTIONS["one_shot"]["path"] = "staged"
+    checks.OPTIONS["one_shot"]["path"] = "staged"
 
 
 def leak(rank):
@@ -76,7 +76,7 @@ def test_it_passes_and_soaks():
     ],
 )
 def test_it_fails_on_a_fault(fault, complaint, monkeypatch):
-    monkeypatch.setattr("tccl.cli.selftest.run_selftest", partial(run_with_fault, fault))
+    monkeypatch.setattr("tccl.tools.cli.selftest.run_selftest", partial(run_with_fault, fault))
     result = selftest("--ranks", "2", "--seconds", "1")
     assert result.exit_code == 1
     assert re.search(complaint, result.output), result.output
@@ -93,8 +93,8 @@ def test_it_runs_under_torchrun():
     assert result.stdout.count("PASSED") == 1
 
 
-def test_the_gpu_script_covers_every_collective_on_every_bulk_path():
-    covered = {(act.path, act.collective) for act in script.acts(8, "cuda")}
+def test_the_gpu_checks_cover_every_collective_on_every_bulk_path():
+    covered = {(check.path, check.collective) for check in checks.checks(8, "cuda")}
     bulk = set(COLLECTIVES) - {"send_recv"}
     assert {(path, name) for path in ("direct", "staged") for name in bulk} <= covered
     unrooted = {"all_reduce", "reduce_scatter"}

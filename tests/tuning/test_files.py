@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tccl.tune import files, places
-from tccl.tune.rows import Configuration, Row
+from tccl import tuning
+from tccl.tuning import Configuration, Row
 from tuning.samples import document, row
 
 SOUND = document(row())
@@ -19,7 +19,7 @@ SOUND_ROW = Row("all_reduce", 2, 1024, Configuration("direct", 1, 6, 32768), 5.5
 def test_a_file_as_editors_save_it(tmp_path, encoding):
     path = tmp_path / "t.json"
     path.write_text(f"\n{SOUND}\n\n", encoding=encoding, newline="\r\n")
-    assert files.read(path).rows == [SOUND_ROW]
+    assert tuning.read(path).rows == [SOUND_ROW]
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,14 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, complaint):
     path = tmp_path / "bad.json"
     path.write_text(text, errors="surrogateescape")
-    with pytest.raises(files.TuningFileError, match=rf"bad\.json, .*{complaint}"):
-        files.read(path)
+    with pytest.raises(tuning.TuningFileError, match=rf"bad\.json, .*{complaint}"):
+        tuning.read(path)
 
 
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "t.json")
-    with pytest.raises(files.TuningFileError, match="not a plain file"):
-        files.read(tmp_path / "t.json")
+    with pytest.raises(tuning.TuningFileError, match="not a plain file"):
+        tuning.read(tmp_path / "t.json")
 
 
 def test_where_files_are_looked_for(tmp_path, monkeypatch):
@@ -71,37 +71,38 @@ def test_where_files_are_looked_for(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     monkeypatch.delenv("TCCL_TUNING")
     default = tmp_path / ".config/tccl/tuning/nvidia-h200-ranks-share-a-gpu.json"
-    assert places.path_for("NVIDIA H200, ranks share a GPU") == default
-    assert places.paths() == []
+    assert tuning.path_for("NVIDIA H200, ranks share a GPU") == default
+    assert tuning.paths() == []
     default.parent.mkdir(parents=True)
     default.touch()
-    assert places.paths() == [default]
+    assert tuning.paths() == [default]
     for value, found in [("OFF", []), ("~/a", [tmp_path / "a"]), (default.parent, [default])]:
         monkeypatch.setenv("TCCL_TUNING", str(value))
-        assert places.paths() == found
+        assert tuning.paths() == found
 
 
 def test_a_bad_file_is_logged_once_and_read_again_when_mended(tmp_path, monkeypatch, caplog):
     path = tmp_path / "t.json"
     monkeypatch.setenv("TCCL_TUNING", str(path))
-    assert files.find() == files.find() == []
+    assert tuning.find() == tuning.find() == []
     [message] = caplog.messages
     assert f"{path}, which cannot be read: No such file" in message
     path.write_text(SOUND)
-    assert len(files.find()) == 1
+    assert len(tuning.find()) == 1
 
 
 def test_extending_replaces_only_the_same_calls(tmp_path):
     path, link = tmp_path / "t.json", tmp_path / "link.json"
+    path.touch()  # as mktemp leaves it
     link.symlink_to(path)
     others = [
         SOUND_ROW._replace(**change)
         for change in ({"ranks": 4}, {"bytes": 4096}, {"collective": "gather"})
     ]
-    files.extend(link, "CPU", [SOUND_ROW, *others])
+    tuning.extend(link, "CPU", [SOUND_ROW, *others])
     slow, fast = (SOUND_ROW._replace(time_us=time_us) for time_us in (9, 7))
-    files.extend(link, "CPU", [slow, fast])
-    rows = files.read(path).rows
+    tuning.extend(link, "CPU", [slow, fast])
+    rows = tuning.read(path).rows
     assert rows[:2] == [fast, slow]
     assert sorted(rows[2:]) == sorted(others)
     assert sorted(tmp_path.iterdir()) == [link, path]
@@ -117,5 +118,5 @@ def test_tuners_that_save_at_once_lose_no_row(tmp_path):
     path = tmp_path / "t.json"
     rows = [Row("all_reduce", 2, 1024 * n, SOUND_ROW.configuration, 5.5) for n in range(1, 41)]
     with ThreadPoolExecutor(8) as tuners:
-        list(tuners.map(lambda own: files.extend(path, "CPU", [own]), rows))
-    assert files.read(path).rows == rows
+        list(tuners.map(lambda own: tuning.extend(path, "CPU", [own]), rows))
+    assert tuning.read(path).rows == rows

@@ -10,7 +10,7 @@ import tccl
 from harness import KIB, MIB, Call, Case, check, counting, cpu_only, cuda_only, on_ranks
 from harness.counters import until_unstaged
 from harness.forms import every_variant
-from tccl.bench.timing import capture, widest_grid
+from tccl.tools.harness.timing import capture, widest_grid
 from tuning.samples import document, row
 
 SMALL = Case("all_reduce", KIB // 4)  # one-shot by default

@@ -5,8 +5,8 @@ import itertools
 import pytest
 from typer.testing import CliRunner
 
-from tccl.cli import app
-from tccl.plan.steps import Query, link_bytes, plan_all, plan_rank
+from tccl.tools.cli import app
+from tccl.tools.plan import Query, link_bytes, plan_all, plan_rank
 
 ROOT = 1
 UNIT = 128 * 840  # whole cache lines for each owner of a shard, up to 8 ranks; it fits an inbox

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from tccl.bench.collectives import Seat
-from tccl.cli import app, tune_session
-from tccl.tune import files, search
-from tccl.tune.rows import Configuration
+from tccl import tuning
+from tccl.tools import tune
+from tccl.tools.cli import app
+from tccl.tools.harness.collectives import RankView
+from tccl.tuning import Configuration
 from tuning.samples import document, row
 
 TINY = "--device cpu --rounds 1 --collectives all_reduce"
@@ -28,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def measured(path):
-    return sorted((*row.call, row.configuration.route) for row in files.read(path).rows)
+    return sorted((*row.call, row.configuration.route) for row in tuning.read(path).rows)
 
 
 def test_the_library_finds_what_was_tuned(folder, monkeypatch):
@@ -58,7 +59,9 @@ def test_the_library_finds_what_was_tuned(folder, monkeypatch):
 
 
 def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
-    monkeypatch.setattr(tune_session, "_fastest", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        "tccl.tools.cli.tune._fastest", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
     result = run(f"tune {TINY} --out {tmp_path}/t.json")
     assert result.exit_code == 130
     assert "set TCCL_TUNING" in result.output
@@ -99,14 +102,14 @@ def test_bad_options(options, complaint):
     assert complaint in result.output
 
 
-def test_on_a_gpu_cta_counts_are_tried_on_the_best_ring():
+def test_on_a_gpu_cta_counts_are_tried_on_the_best_pipeline():
     def compare(shape, configurations):
         return {c: SimpleNamespace(time_us=1 + (c.stages != 12)) for c in configurations}
 
-    [shape] = search.shapes_for(["reduce_scatter"], [64 << 10], 4)
-    plan = search.Search((shape,), (1, 4, 16, 32), 1)
-    tuner = SimpleNamespace(_seat=Seat(0, 4), _search=plan, _on_gpu=True, _compare=compare)
-    tried = [configuration for configuration, _ in search._Tuner._results(tuner, shape)]
+    [shape] = tune.shapes_for(["reduce_scatter"], [64 << 10], 4)
+    plan = tune.Search((shape,), (1, 4, 16, 32), 1)
+    tuner = SimpleNamespace(_view=RankView(0, 4), _search=plan, _on_gpu=True, _compare=compare)
+    tried = [configuration for configuration, _ in tune._Tuner._results(tuner, shape)]
     assert len(set(tried)) == len(tried)
     assert Configuration("one_shot", 4) in tried
     for route in ("direct", "tma"):

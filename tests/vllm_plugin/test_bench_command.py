@@ -7,12 +7,14 @@ from importlib import metadata
 import pytest
 from typer.testing import CliRunner
 
-from tccl.bench.serving_loads import Load
-from tccl.bench.vllm.measure import Round, Served, summarize
-from tccl.cli import app, bench_vllm
-from tccl.launch import LaunchError
+from tccl.tools.bench.serving import Load
+from tccl.tools.bench.vllm.measure import Round, summarize
+from tccl.tools.bench.vllm.results import VllmResult
+from tccl.tools.cli import app
+from tccl.tools.harness.comparison import Finished
+from tccl.tools.launch import LaunchError
 
-RESULT = Served("tccl", "conversation", 1024, 128, 1, 100.0, 1.0, 2.0, 7)
+RESULT = VllmResult("tccl", "conversation", 1024, 128, 1, 100.0, 1.0, 2.0, 7)
 SPEEDS = {"tccl": {1: 100.0, 2: 800.0}, "default": {1: 100.0, 2: 200.0}}
 
 
@@ -33,17 +35,20 @@ def test_rounds_are_summarized():
     ("ending", "status"), [(None, 0), (KeyboardInterrupt(), 130), (LaunchError("it broke"), 1)]
 )
 def test_results_are_compared_and_kept_however_it_ends(tmp_path, monkeypatch, ending, status):
-    def launch(function, plan, arm, environment, receive, **options):
+    def launch(entry, *state, environment, receive, **options):
+        _, (plan, backend), joins = entry.args
+        assert not joins
         assert plan.options == ["--dtype", "a b"]
-        assert environment["TCCL_VLLM"] == {"tccl": "1", "default": "0"}[arm]
-        for batch, speed in SPEEDS[arm].items():
-            tokens = [[1, 2, 3, len(arm)]] * batch
-            receive((replace(RESULT, arm=arm, batch=batch, tokens_per_s=speed), tokens))
-        if ending and arm == "default":
+        assert environment["TCCL_VLLM"] == {"tccl": "1", "default": "0"}[backend]
+        for batch, speed in SPEEDS[backend].items():
+            tokens = [[1, 2, 3, len(backend)]] * batch
+            result = replace(RESULT, backend=backend, batch=batch, tokens_per_s=speed)
+            receive(Finished(batch, [(result, tokens)]))
+        if ending and backend == "default":
             raise ending
 
     monkeypatch.setattr(metadata, "version", lambda name: "1.0")
-    monkeypatch.setattr(bench_vllm, "launch", launch)
+    monkeypatch.setattr("tccl.tools.harness.comparison.launch", launch)
     result = run_bench(f"--out={tmp_path}/run", "--", "--dtype", "a b")
     assert result.exit_code == status, result.output
     assert "# [red]model;" in result.output

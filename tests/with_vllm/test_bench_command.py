@@ -10,7 +10,7 @@ from harness.scripts import run_script
 
 
 @pytest.mark.timeout(900)
-def test_both_arms_run_and_only_one_calls_tccl(tmp_path):
+def test_both_backends_run_and_only_one_calls_tccl(tmp_path):
     command = [sys.executable, "-m", "tccl", "bench", "vllm", "distilbert/distilgpt2"]
     options = ["--batches=1,2", "--shorten=64", "--rounds=1", f"--out={tmp_path}/run"]
     engine = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=100000000"]

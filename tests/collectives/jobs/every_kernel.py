@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import tccl
-from tccl.bench.collectives import COLLECTIVES, Seat, torch_call
-from tccl.bench.counters import warm_up
-from tccl.bench.workload import Shape, Workload
+from tccl.tools.harness.collectives import COLLECTIVES, RankView, torch_call
+from tccl.tools.harness.counters import warm_up
+from tccl.tools.harness.workload import Shape, Workload
 
 GROUPS = [
     {"path": "one_shot"},
@@ -24,18 +24,18 @@ CASES += [(300_000, "bfloat16", False)]
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 dist.init_process_group("gloo")
 torch.cuda.set_device(device)
-seat = Seat(dist.get_rank(), dist.get_world_size())
+view = RankView(dist.get_rank(), dist.get_world_size())
 heap = torch.zeros(16 << 20, dtype=torch.uint8, device=device)
 paths = set()
 for settings in GROUPS:
     group = dist.new_group(backend="tccl", pg_options=tccl.Options(max_ctas=3, **settings))
-    warm_up(torch_call("all_reduce", seat, heap, heap, group), [group], device, limit_s=20)
+    warm_up(torch_call("all_reduce", view, heap, heap, group), [group], device, limit_s=20)
     for name, (count, dtype, skewed) in itertools.product(COLLECTIVES, CASES):
         shape = Shape(name, count, dtype, in_place=False)
-        work = Workload(shape, seat, heap[shape.skew_bytes(seat.rank) * skewed :], slots=1)
+        work = Workload(shape, view, heap[shape.skew_bytes(view.rank) * skewed :], slots=1)
         work.refill()
-        torch_call(name, seat, *next(work.buffers()), group)()
+        torch_call(name, view, *next(work.buffers()), group)()
         assert work.count_wrong() == 0, (settings, shape)
     paths |= {name for name, tally in tccl.stats(group)["paths"].items() if tally["calls"]}
-print(f"rank {seat.rank} ran {' '.join(sorted(paths))}\n", end="")
+print(f"rank {view.rank} ran {' '.join(sorted(paths))}\n", end="")
 dist.destroy_process_group()

@@ -1,1 +1,0 @@
-"""The timing harness behind `tccl bench` and the benchmarks."""

@@ -1,1 +1,0 @@
-"""What `tccl plan` shows."""

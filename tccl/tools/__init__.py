@@ -1,0 +1,1 @@
+"""The command line, and all behind it. Nothing that a job imports may import this package."""

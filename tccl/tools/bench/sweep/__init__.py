@@ -1,0 +1,1 @@
+"""`tccl bench`: collectives over sizes, types, ranks and CTA budgets."""

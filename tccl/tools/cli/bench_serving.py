@@ -1,0 +1,162 @@
+"""`tccl bench decode` and `tccl bench vllm`, which run the same workloads."""
+
+import itertools
+import os
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tccl.tools.bench.decode.results import BACKENDS, MODES, UNFUSED, Case, DecodeResult
+from tccl.tools.bench.serving import BATCHES, LOADS, Load
+from tccl.tools.bench.vllm import measure as vllm_measure
+from tccl.tools.bench.vllm import plan as vllm_plan
+from tccl.tools.bench.vllm.results import VllmResult
+from tccl.tools.cli import common, outputs
+from tccl.tools.cli.common import any_of, option, parse_choices, parse_numbers
+from tccl.tools.console import placement, report_failure
+from tccl.tools.harness.comparison import Job
+from tccl.tools.harness.machine import read_machine
+from tccl.tools.harness.recorder import Recorder
+from tccl.tools.harness.saved import file_names
+from tccl.tools.launch import shares_gpu, torchrun_ranks
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_DEFAULT_DTYPE = {"cuda": "bfloat16", "cpu": "float32"}
+ALL_WORKLOADS, ALL_BATCHES = ",".join(LOADS), ",".join(map(str, BATCHES))
+WorkloadsOption = Annotated[str, any_of(LOADS)]
+BatchesOption = Annotated[str, option("Sequences at once.")]
+ShortenOption = Annotated[int, typer.Option(min=1, max=1024, help="Divide all lengths by this.")]
+RoundsOption = Annotated[int, typer.Option(min=1, help="Runs of each backend in each case.")]
+OutOption = Annotated[Path | None, option("Save OUT.json.")]
+
+
+def timeout_for(what: str) -> object:
+    return typer.Option(min=1, max=10**6, help=f"Seconds that one {what} may take.")
+
+
+def parse_loads(text: str, shorten: int) -> list[Load]:
+    return [LOADS[name].shortened(shorten) for name in parse_choices(text, LOADS, "--workloads")]
+
+
+def parse_batches(text: str) -> list[int]:
+    if 0 in (batches := parse_numbers(text, "--batches")):
+        raise typer.BadParameter("a batch has at least 1 sequence", param_hint="--batches")
+    return list(dict.fromkeys(batches))
+
+
+def decode(
+    model: Annotated[
+        str, typer.Argument(help="A name on the Hugging Face Hub, a folder, or a config.json.")
+    ],
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Read no weights. A config.json implies it.")
+    ] = False,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Keep only the first layers.", show_default="all")
+    ] = None,
+    workloads: WorkloadsOption = ALL_WORKLOADS,
+    batches: BatchesOption = ALL_BATCHES,
+    shorten: ShortenOption = 1,
+    modes: common.ModesOption = None,
+    arms: Annotated[
+        str | None,
+        option(
+            f"Any of {', '.join(BACKENDS['cuda'])}, {UNFUSED}; on CPU, gloo for NCCL.",
+            f"all but {UNFUSED}",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None, option(f"One of {', '.join(_DTYPES)}.", "bfloat16; float32 on CPU")
+    ] = None,
+    rounds: RoundsOption = 3,
+    timeout: Annotated[int, timeout_for("step")] = 120,
+    ranks: common.RanksOption = None,
+    device: common.DeviceOption = None,
+    out: OutOption = None,
+) -> None:
+    """Time a Hugging Face model's tensor-parallel decoding, on tccl and on NCCL."""
+    where = common.chosen_device(device)
+    count = common.checked_ranks(ranks, where)
+    allowed = (*BACKENDS[where], UNFUSED)
+    backends = parse_choices(arms, allowed, "--arms") if arms else BACKENDS[where]
+    dtype, *more = parse_choices(dtype or _DEFAULT_DTYPE[where], _DTYPES, "--dtype")
+    if more:
+        raise typer.BadParameter("a run has only one", param_hint="--dtype")
+    loads, sizes = parse_loads(workloads, shorten), parse_batches(batches)
+    chosen_modes = parse_choices(modes, MODES[where], "--modes") if modes else MODES[where]
+    cases = list(itertools.starmap(Case, itertools.product(chosen_modes, loads, sizes)))
+    local = Path(os.path.realpath(os.path.expanduser(model)))
+    if out:
+        [out] = file_names(DecodeResult.COMMAND, out)
+        if Path(os.path.realpath(out)) in (local, local / "config.json"):
+            raise typer.BadParameter(f"{out} is the model's configuration", param_hint="--out")
+    outputs.check_run(DecodeResult, out)
+
+    try:
+        import transformers
+
+        from tccl.tools.bench.decode.measure import measure_decoding
+        from tccl.tools.bench.decode.plan import Plan
+        from tccl.tools.bench.decode.source import ModelError, Source, find_weights, read_config
+    except ModuleNotFoundError as error:
+        advice = f"{error}: in tccl's folder, run pip install --no-build-isolation '.[decode]'"
+        raise typer.Exit(report_failure(advice)) from None
+    machine, random_weights = read_machine(), random_weights or local.is_file()
+    machine.versions["transformers"] = transformers.__version__
+    try:
+        plan = Plan(Source(config := read_config(model, layers)), dtype, backends, cases, rounds)
+        plan.check(count, where, machine)  # before any weights are downloaded
+        plan = replace(plan, source=Source(config, None if random_weights else find_weights(model)))
+        settings = {"placement": (place := placement(count, where)), "ranks": count, "dtype": dtype}
+        settings |= {"random_weights": random_weights, "config": config.to_dict()}
+        heading = (
+            f"{config.model_type}, {config.num_hidden_layers} layers of width {config.hidden_size}"
+            f", {'random' if random_weights else 'saved'} weights in {dtype}; {place}"
+        )
+        job = Job(measure_decoding, (plan,), count, where, len(cases), timeout)
+        raise typer.Exit(Recorder(where, machine, out, heading, **settings).record([job]))
+    except ModelError as error:
+        raise typer.BadParameter(str(error), param_hint="MODEL") from None
+
+
+def vllm(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a folder.")],
+    options: Annotated[
+        list[str] | None, typer.Argument(help="After --, options of vLLM's engine.")
+    ] = None,
+    workloads: WorkloadsOption = ALL_WORKLOADS,
+    batches: BatchesOption = ALL_BATCHES,
+    shorten: ShortenOption = 1,
+    arms: Annotated[
+        str | None, option("Any of tccl, default, nccl.", "all; no nccl on CPU")
+    ] = None,
+    rounds: RoundsOption = 3,
+    timeout: Annotated[int, timeout_for("case")] = 1800,
+    ranks: Annotated[
+        int | None, option("The tensor-parallel size.", "one for each GPU, or 2")
+    ] = None,
+    device: common.DeviceOption = None,
+    out: OutOption = None,
+) -> None:
+    """Time vLLM on tccl, on its own default, and on NCCL alone."""
+    if torchrun_ranks():
+        raise typer.BadParameter("vLLM starts its own ranks, so run this without torchrun")
+    where = common.chosen_device(device)
+    if shares_gpu(count := common.checked_ranks(ranks, where), where):
+        raise typer.BadParameter(f"vLLM needs a GPU for each of {count}", param_hint="--ranks")
+    allowed = vllm_plan.BACKENDS[where]
+    backends = parse_choices(arms, allowed, "--arms") if arms else allowed
+    loads, sizes = parse_loads(workloads, shorten), parse_batches(batches)
+    outputs.check_run(VllmResult, out)
+    plan = vllm_plan.Plan(model, options or [], count, where, loads, sizes, rounds)
+    machine = read_machine()
+    try:
+        machine.versions["vLLM"] = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise typer.Exit(report_failure("vLLM is not installed beside this tccl")) from None
+    heading = f"{model}; {placement(count, where)}"
+    recorder = Recorder(where, machine, out, heading, plan=asdict(plan))
+    raise typer.Exit(recorder.record([*vllm_measure.jobs(plan, backends, timeout)]))

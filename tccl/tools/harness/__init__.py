@@ -1,0 +1,1 @@
+"""What the benchmarks share: launching, timing, saving and showing."""

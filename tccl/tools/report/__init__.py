@@ -1,0 +1,1 @@
+"""`tccl report`: runs and logs, as Markdown with plots."""

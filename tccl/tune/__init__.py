@@ -1,1 +1,0 @@
-"""Tuning files, and the search that fills them."""

@@ -1,0 +1,66 @@
+"""What the CUDA and CPU platforms share. They load too early to import the classes they name."""
+
+import hashlib
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from tccl.vllm.hooks import relying_on_vllm
+
+with relying_on_vllm():
+    from vllm.platforms.interface import Platform
+
+
+class Substituting(Platform):
+    """Goes before a platform of vLLM's."""
+
+    _communicator: str
+    _stock_worker: str
+    _worker: str
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return cls._communicator
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "tccl.vllm.fusion.PassManager"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """It may run more than once."""
+        super().check_and_update_config(vllm_config)
+        with relying_on_vllm():
+            _refuse_conflicts(vllm_config)
+            _choose_worker(vllm_config.parallel_config, cls._stock_worker, cls._worker)
+            _separate_compile_cache(vllm_config)
+
+
+def _refuse_conflicts(config: Any) -> None:
+    parallel = config.parallel_config
+    conflicts = {
+        "--monokernel, whose kernels do their own collectives": config.kernel_config.monokernel,
+        "--enable-elastic-ep, which accepts only vLLM's communicator": parallel.enable_elastic_ep,
+        "--enable-dbo's all-reduce-overlap, which calls one group from two streams": (
+            parallel.enable_dbo and parallel.dbo_schedule == "all-reduce-overlap"
+        ),
+    }
+    for conflict, present in conflicts.items():
+        if present:
+            raise ValueError(f"tccl: TCCL_VLLM=1 does not go with {conflict}")
+
+
+def _choose_worker(parallel: Any, stock: str, ours: str) -> None:
+    chosen = parallel.worker_cls
+    if chosen in (stock, ours):
+        parallel.worker_cls = ours
+    elif not issubclass(pkgutil.resolve_name(chosen), pkgutil.resolve_name(ours)):
+        raise ValueError(f"tccl: --worker-cls is {chosen}, expected a subclass of {ours}")
+
+
+def _separate_compile_cache(config: Any) -> None:
+    """vLLM's key leaves out platform and passes, so it would load graphs that go around tccl."""
+    if not isinstance(extra := config.additional_config, dict):
+        raise ValueError(f"tccl: additional_config is a {type(extra).__name__}, expected a dict")
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    config.additional_config = extra | {"tccl": hashlib.sha256(sources).hexdigest()[:16]}
