@@ -31,6 +31,13 @@ def test_a_run_loses_nothing_when_it_is_read_and_saved_again(tmp_path, name):
         assert path.with_suffix(".csv").read_text() == table.read_text()
 
 
+def test_a_file_with_both_lists_gives_both(tmp_path):
+    bench, overlap = (json.loads((STORED / f"{n}.json").read_text()) for n in ("bench", "overlap"))
+    (tmp_path / "both.json").write_text(json.dumps(bench | {"overlaps": overlap["overlaps"]}))
+    [run] = read_runs(tmp_path / "both.json")
+    assert [r.COMMAND for r in run.results] == ["tccl bench"] * 2 + ["tccl bench overlap"] * 5
+
+
 def test_all_of_them_go_into_one_report(tmp_path):
     files = [str(STORED / f"{name}.json") for name in ("bench", "overlap", "decode", "vllm")]
     result = CliRunner().invoke(app, ["report", *files, f"--out={tmp_path}/r.md"])

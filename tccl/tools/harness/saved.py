@@ -37,6 +37,10 @@ def command_of(document: Any) -> Any:
     return "tccl bench overlap" if document.get("overlaps") else document.get("format")
 
 
+def _format(command: str) -> str:
+    return "tccl bench" if command in _LISTS else command
+
+
 def _key(name: str) -> str:
     return "arm" if name == "backend" else name
 
@@ -47,11 +51,10 @@ def _entry(record: object) -> dict[str, Any]:
 
 def save(run: Run, out: Path) -> None:
     command, entries = run.results[0].COMMAND, [_entry(result) for result in run.results]
-    document = {"format": command, "version": _VERSION} | run.settings
+    document = {"format": _format(command), "version": _VERSION} | run.settings
     document |= {name: getattr(run, name) for name in _HEAD} | {"results": entries}
     if command in _LISTS:
         document |= {key: entries if own == command else [] for own, key in _LISTS.items()}
-        document["format"] = next(iter(_LISTS))
     document["absences"] = [_entry(absence) for absence in run.absences]
     json_path, *csv_paths = file_names(command, out)
     replace_text(json_path, json.dumps(document, indent=1) + "\n")
@@ -64,19 +67,22 @@ def save(run: Run, out: Path) -> None:
 
 
 def parse_saved(document: Any, source: str, kinds: Sequence[type[Result]]) -> Run:
-    command = command_of(document)
-    if not (kind := next((kind for kind in kinds if command == kind.COMMAND), None)):
+    named = document.get("format") if isinstance(document, dict) else None
+    if not (kinds := [kind for kind in kinds if named == _format(kind.COMMAND)]):
         raise UnreadableError(f"{source}: this JSON was not saved by `tccl bench --out`")
     if (version := document.get("version")) != _VERSION:
         message = f"its format is version {version!r:.60}; this tccl reads {_VERSION}"
         raise UnreadableError(f"{source}: {message}")
     known = {name: document[name] for name in (*_HEAD, "absences") if name in document}
-    results = document.get(_LISTS.get(command, "results"))
-    run: Run = _build(Run, known | {"source": source, "results": results}, source)
+    run: Run = _build(Run, known | {"source": source}, source)
     own = ("format", "version", *known, *_LISTS.values())
     run.settings = {name: value for name, value in document.items() if name not in own}
     run.absences = [_build(Absence, entry, f"{source}, absences") for entry in run.absences]
-    run.results = [_build(kind, e, f"{source}, result {n}") for n, e in enumerate(run.results, 1)]
+    for kind in kinds:
+        key = _LISTS.get(kind.COMMAND, "results")
+        if not isinstance(entries := document.get(key, []), list):
+            raise UnreadableError(f"{source}: {key} is {entries!r:.60}, expected list")
+        run.results += (_build(kind, e, f"{source}, result {n}") for n, e in enumerate(entries, 1))
     if not run.results:
         raise UnreadableError(f"{source}: it holds no results")
     return run
