@@ -11,7 +11,6 @@ from tccl import tuning
 from tccl.api import backend_of, group_named
 from tccl.extension import _C
 
-
 # A later default group may have other processes under the same ranks, so each is a job of its own.
 _jobs = 0
 
