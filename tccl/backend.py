@@ -1,6 +1,8 @@
 """Makes tccl backends, and the NCCL and gloo backends that they hand work on to."""
 
 import copy
+import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,6 +97,18 @@ def make_gloo(store: c10d.Store, rank: int, size: int, options: _C.Options) -> c
     gloo = c10d.ProcessGroupGloo(store, rank, size, timeout=options._timeout)
     _copy_identity(options, gloo.options)
     return gloo
+
+
+def make_barrier_gloo(store: c10d.Store, rank: int, size: int, options: _C.Options) -> c10d.Backend:
+    """Make the delegate for barriers. It waits for no rank, and connects only the pairs it uses."""
+    gloo: Any = c10d.ProcessGroupGloo
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    create = partial(gloo.create_device, interface=interface)
+    lazy = gloo._Options()
+    lazy._devices = [(create if interface else gloo.create_default_device)(lazy_init=True)]
+    lazy._timeout = options._timeout
+    _copy_identity(options, lazy)
+    return c10d.ProcessGroupGloo(store, rank, size, lazy)
 
 
 def _copy_identity(source: _C.Options, target: Any) -> None:

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "group/cuda/side.h"
 #include "group/describe.h"
 
 /* How long a peer's verdict waits for that peer's own words, which all ranks then share. */
@@ -10,7 +11,7 @@
 #define INTERRUPT_PERIOD_NS (50 * TCCL_MS_NS)
 #define KERNELS_GRACE_NS (500 * TCCL_MS_NS)
 
-static _Atomic uint32_t absences_caught;
+static _Atomic uint64_t absence_caught_ns; /* the last time, in any group */
 
 static _Atomic uint64_t *atomic_word(uint64_t *word) { return (_Atomic uint64_t *)word; }
 
@@ -113,29 +114,38 @@ static bool is_absence(uint64_t verdict) {
   return cause == TCCL_GONE || cause == TCCL_TIMEOUT || cause == TCCL_HOST_FAILURE;
 }
 
+/* True the first time. */
+static bool collect(tccl_group *group) {
+  uint64_t verdict = group->failure.verdict;
+  bool own_doing = verdict == tccl_verdict(TCCL_HOST_FAILURE, group->rank, 0) && !group->gone;
+  if (atomic_exchange(&group->failure.collected, true)) return false;
+  if (is_absence(verdict) && !own_doing) absence_caught_ns = tccl_now_ns();
+  return true;
+}
+
 tccl_status tccl_group_check(tccl_group *group) {
   TCCL_TRY(tccl_require_own(group));
   const char *message = tccl_group_failure(group);
   if (!message) return TCCL_OK;
-  uint64_t verdict = group->failure.verdict;
-  bool own_doing = verdict == tccl_verdict(TCCL_HOST_FAILURE, group->rank, 0) && !group->gone;
-  if (!atomic_exchange(&group->failure.collected, true) && is_absence(verdict) && !own_doing) {
-    absences_caught++;
-  }
+  collect(group);
   return tccl_error(TCCL_FAILED, "%s", message);
 }
 
 void tccl_note_call(tccl_group *group) {
-  atomic_store_explicit(&group->failure.absences_caught, absences_caught, memory_order_relaxed);
+  atomic_store_explicit(&group->failure.absence_caught_ns, absence_caught_ns, memory_order_relaxed);
 }
 
 bool tccl_take_uncollected(tccl_group *group) {
   tccl_failure *failure = &group->failure;
-  if (!failure->failed || !group->options.exit_after_s || !group->config.uncollected) return false;
+  uint64_t patience_ns = (uint64_t)group->options.exit_after_s * TCCL_SECOND_NS;
+  if (!failure->failed || !patience_ns || !group->config.uncollected) return false;
   bool ended_call =
       failure->ended_host_call || *atomic_word(&group->sides[TCCL_CUDA_SIDE].mailbox->verdict);
-  bool known = is_absence(failure->verdict) && failure->absences_caught != absences_caught;
-  return ended_call && !known && !atomic_exchange(&failure->collected, true);
+  /* Replays pass no host code, so only the time can tell that one came after the catch. */
+  uint64_t caught_ns = absence_caught_ns;
+  bool called_since = failure->absence_caught_ns == caught_ns ||
+                      (tccl_cuda_captured(group) && failure->failed_ns > caught_ns + patience_ns);
+  return ended_call && (called_since || !is_absence(failure->verdict)) && collect(group);
 }
 
 void tccl_mark_gone(tccl_group *group, uint32_t ranks) {

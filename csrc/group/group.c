@@ -78,7 +78,7 @@ static void release(tccl_group *group, bool was_made, bool quiet) {
   tccl_queue_destroy(group);
   tccl_post_office_destroy(group);
   if (group->served) {
-    tccl_adopt_reports(group);
+    (void)tccl_group_failure(group); /* which puts the last kernel's report into words */
     tccl_send_accounts(group, TCCL_NOTE_LEAVING);
     tccl_service_remove(group);
   }

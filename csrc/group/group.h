@@ -60,11 +60,11 @@ typedef struct tccl_side {
 typedef struct tccl_failure {
   pthread_mutex_t lock;
   _Atomic bool failed, collected;
-  _Atomic bool ended_host_call;     /* or a message that was awaited */
-  _Atomic uint32_t absences_caught; /* by the process, as of the group's last call */
-  tccl_text message;                /* written before `failed` says so */
-  uint64_t verdict, failed_ns;      /* likewise */
-  uint64_t first_seen_ns;           /* of an engine's report that is not yet in words */
+  _Atomic bool ended_host_call;       /* or a message that was awaited */
+  _Atomic uint64_t absence_caught_ns; /* by the process, as of the group's last call */
+  tccl_text message;                  /* written before `failed` says so */
+  uint64_t verdict, failed_ns;        /* likewise */
+  uint64_t first_seen_ns;             /* of an engine's report that is not yet in words */
 } tccl_failure;
 
 /* A call or a message, as far as it can be put into words. */

@@ -472,8 +472,9 @@ typedef struct tccl_message {
   void *buffer;
   uint64_t bytes;
   int *sender; /* host receives only: if set, gets the rank that the message came from */
-  /* Host only. If set, the timeout starts, and a failure needs collecting, only once the caller has
-   * made this word nonzero, by an atomic store. It must last until the message has ended. */
+  /* Host only. If set, the timeout starts, and a failed receive needs collecting, only once the
+   * caller has made this word nonzero, by an atomic store. It must last until the message has
+   * ended. */
   const uint64_t *awaited;
   uint64_t reserved[1];
 } tccl_message;

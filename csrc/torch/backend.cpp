@@ -82,8 +82,7 @@ bool Backend::serves(tccl_group *core, c10::Device device, std::optional<int> pe
   return status == TCCL_OK;
 }
 
-BackendPtr Backend::delegate(c10::Device device, const std::string &use) {
-  const std::string name = c10::DeviceTypeName(device.type()) + "/" + use;
+BackendPtr Backend::delegate(const std::string &name) {
   const auto find = [&]() -> BackendPtr {
     const std::scoped_lock lock(mutex_);
     return delegates_.contains(name) ? delegates_.at(name) : BackendPtr();
@@ -92,7 +91,7 @@ BackendPtr Backend::delegate(c10::Device device, const std::string &use) {
   const std::scoped_lock one_maker(making_delegate_);
   if (BackendPtr found = find()) return found;
   const StorePtr store = prefixed(c10::str(tccl_group_id(group_->core().get()), "/", name), store_);
-  BackendPtr made = interpreter::make_delegate(device.type(), store, rank_, size_, options());
+  BackendPtr made = interpreter::make_delegate(name, store, rank_, size_, options());
   made->setGroupUid(options()->group_name);
   made->setGroupDesc(getGroupDesc());
   const std::scoped_lock lock(mutex_);

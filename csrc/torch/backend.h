@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -145,8 +145,8 @@ class Backend final : public c10d::Backend {
 
   // backend.cpp
   void close();
-  // A `use` has a delegate, and so an order, of its own.
-  BackendPtr delegate(c10::Device device, const std::string &use = "calls");
+  BackendPtr delegate(const std::string &name);
+  BackendPtr delegate(c10::Device device) { return delegate(device.is_cuda() ? "nccl" : "gloo"); }
   std::vector<BackendPtr> delegates() const;
 
   // tccl cannot see NCCL's messages end, so a barrier never again takes the GPU for idle.
@@ -167,7 +167,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<tccl::Options> options_;
   std::map<uint64_t, Batch> batches_;  // by thread
   std::map<std::string, BackendPtr> delegates_;
-  std::deque<std::pair<uint64_t, c10::weak_intrusive_ptr<c10d::Work>>> gloo_works_;  // by thread
+  std::list<std::pair<uint64_t, WorkPtr>> gloo_works_;  // by thread
   std::optional<std::string> handed_on_because_;
   std::optional<c10::Device> eager_device_;
   c10::weak_intrusive_ptr<c10d::Backend> last_child_{BackendPtr()};

@@ -1,6 +1,7 @@
 // A barrier waits for this rank's work on the GPU, as NCCL's does, and then for the other ranks.
 #include <c10/core/DeviceGuard.h>
 
+#include <deque>
 #include <thread>
 
 #include "backend.h"
@@ -62,9 +63,13 @@ WorkPtr Backend::own_barrier(tccl_group *core, const std::shared_ptr<GpuWork> &f
   return work;
 }
 
+// Those that have ended are freed after the lock, since that may take the GIL.
 void Backend::note_gloo_work(const WorkPtr &work) {
+  decltype(gloo_works_) ended;
   const std::scoped_lock lock(mutex_);
-  while (!gloo_works_.empty() && gloo_works_.front().second.expired()) gloo_works_.pop_front();
+  while (!gloo_works_.empty() && gloo_works_.front().second->isCompleted()) {
+    ended.splice(ended.end(), gloo_works_, gloo_works_.begin());
+  }
   if (work) gloo_works_.emplace_back(process::thread_number(), work);
 }
 
@@ -72,7 +77,7 @@ std::vector<WorkPtr> Backend::own_gloo_works() {
   std::vector<WorkPtr> works;
   const std::scoped_lock lock(mutex_);
   std::erase_if(gloo_works_, [&](const auto &entry) {
-    if (entry.first == process::thread_number()) works.push_back(entry.second.lock());
+    if (entry.first == process::thread_number()) works.push_back(entry.second);
     return entry.first == process::thread_number();
   });
   return works;
@@ -101,7 +106,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts) {
       return !first || GpuWork::has_ended(first.get());
     };
     interpreter::wait_until(ended, kNoTimeout);
-    works.push_back(delegate(c10::kCPU, "barriers")->barrier(opts));
+    works.push_back(delegate(std::string("barrier_gloo"))->barrier(opts));
   }
   // gloo's barrier would have waited for these, had it been in their order.
   for (WorkPtr &earlier : own_gloo_works()) works.push_back(std::move(earlier));

@@ -60,7 +60,11 @@ class Pool {
       tasks_.pop_front();
       ++taken_;
       lock.unlock();
-      task(error);
+      try {
+        task(error);
+      } catch (const std::exception &thrown) {
+        LOG(ERROR) << "tccl: a future's callback has thrown: " << thrown.what();
+      }
     }
     lock.lock();
     if (--unfinished_ == 0) finished_.notify_all();

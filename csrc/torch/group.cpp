@@ -157,7 +157,7 @@ void Group::on_uncollected(void *group, const char *message) {
   auto &self = *static_cast<Group *>(group);
   const std::scoped_lock lock(self.mutex_);
   self.last_failure_ = backend_error(message);
-  self.uncollected_.emplace(message);
+  if (!self.uncollected_) self.uncollected_.emplace(message);
 }
 
 void Group::require_own() const {
@@ -180,13 +180,21 @@ Group::Core Group::core() const {
 }
 
 std::exception_ptr Group::failure() const {
-  if (const Core core = core_if_open()) {
-    return tccl_group_check(core.get()) == TCCL_FAILED ? backend_error(tccl_last_error()) : nullptr;
-  }
+  const Core core = core_if_open();
+  if (core && tccl_group_check(core.get()) != TCCL_FAILED) return nullptr;
   const std::scoped_lock lock(mutex_);
   if (uncollected_) uncollected_->collect();
   uncollected_.reset();
-  return last_failure_;
+  collected_ = true;
+  return core ? backend_error(tccl_last_error()) : last_failure_;
+}
+
+void Group::expect_collection() {
+  const Core core = core_if_open();
+  const char *message = core ? tccl_group_failure(core.get()) : nullptr;
+  if (message == nullptr || tccl_group_option(core.get(), "exit_after_s") == 0) return;
+  const std::scoped_lock lock(mutex_);
+  if (!collected_ && !uncollected_) uncollected_.emplace(message);
 }
 
 void Group::throw_if_uncollected() const {
@@ -194,7 +202,7 @@ void Group::throw_if_uncollected() const {
   std::unique_lock lock(mutex_);
   if (!uncollected_) return;
   lock.unlock();
-  throw_if_failed();
+  if (!interpreter::is_exiting()) throw_if_failed();  // where an exception would be ignored
 }
 
 void Group::throw_if_failed() const {

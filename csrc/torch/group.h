@@ -36,6 +36,8 @@ class Group {
   // The group's failure, or null. Asking collects it.
   std::exception_ptr failure() const;
   void throw_if_failed() const;
+  // A poll has seen a failed call end, so its caller may go on to use the tensors.
+  void expect_collection();
   // After close(): raises an interrupt, or a failure that ended a call and that nobody has seen.
   void throw_if_uncollected() const;
   // A forked child has none of the group's threads, and may have been left its locks held.
@@ -59,6 +61,7 @@ class Group {
   std::atomic<bool> impatient_ = false;  // reaches a wait inside tccl_group_destroy
   mutable std::mutex mutex_;
   std::exception_ptr last_failure_;  // once it is closed
+  mutable bool collected_ = false;
   mutable std::optional<process::UncollectedFailure> uncollected_;
   tccl_local_group *local_ = nullptr;
   Core core_;

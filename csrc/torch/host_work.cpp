@@ -62,13 +62,16 @@ FuturePtr HostWork::end_one(std::exception_ptr error) {
   return future_;
 }
 
-std::exception_ptr HostWork::collect_error() const {
-  std::exception_ptr error = exception();
+std::exception_ptr HostWork::collect_error() {
+  std::unique_lock lock(mutex_);
+  std::exception_ptr error = exception_;
+  error_known_ = true;
+  lock.unlock();
   if (error) std::ignore = group_->failure();
   return error;
 }
 
-void HostWork::complete(c10::ivalue::Future &future) const {
+void HostWork::complete(c10::ivalue::Future &future) {
   if (const std::exception_ptr error = collect_error()) {
     future.setError(error);
   } else {
@@ -79,6 +82,7 @@ void HostWork::complete(c10::ivalue::Future &future) const {
 bool HostWork::isCompleted() {
   group_->require_own();
   const std::scoped_lock lock(mutex_);
+  if (completed_ && exception_ && !std::exchange(error_known_, true)) group_->expect_collection();
   return completed_ && (!future_ || future_->completed());
 }
 

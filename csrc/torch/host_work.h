@@ -40,8 +40,8 @@ class HostWork final : public c10d::Work {
   // Returns the future that is now due, if any.
   FuturePtr end_one(std::exception_ptr error);
   void start_timeout();
-  void complete(c10::ivalue::Future &future) const;
-  std::exception_ptr collect_error() const;
+  void complete(c10::ivalue::Future &future);
+  std::exception_ptr collect_error();
 
   std::shared_ptr<Group> group_;
   size_t unfinished_;
@@ -49,6 +49,7 @@ class HostWork final : public c10d::Work {
   FuturePtr future_;
   int sender_ = TCCL_ANY_PEER;
   uint64_t awaited_ = 0;
+  bool error_known_ = false;
 };
 
 }  // namespace tccl

@@ -34,6 +34,11 @@ void without_gil(c10::function_ref<void()> action) {
   action();
 }
 
+bool is_exiting() {
+  const py::gil_scoped_acquire gil;
+  return !py::module_::import("threading").attr("main_thread")().attr("is_alive")().cast<bool>();
+}
+
 void prepare() {
   const py::module_ signals = py::module_::import("_signal");
   getsignal = py::object(signals.attr("getsignal")).release().ptr();
@@ -82,12 +87,12 @@ c10::intrusive_ptr<c10d::Backend> backend_named(const std::string &group_name) {
   return backend_function("named")(group_name).cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 
-c10::intrusive_ptr<c10d::Backend> make_delegate(c10::DeviceType type,
+c10::intrusive_ptr<c10d::Backend> make_delegate(const std::string &kind,
                                                 const c10::intrusive_ptr<c10d::Store> &store,
                                                 int rank, int size,
                                                 const c10::intrusive_ptr<Options> &options) {
   const py::gil_scoped_acquire gil;
-  const py::object make = backend_function(type == c10::kCUDA ? "make_nccl" : "make_gloo");
+  const py::object make = backend_function(("make_" + kind).c_str());
   return make(store, rank, size, options).cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 

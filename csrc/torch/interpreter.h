@@ -12,6 +12,9 @@ namespace tccl::interpreter {
 // Runs `action` without the GIL, whether or not this thread holds it.
 void without_gil(c10::function_ref<void()> action);
 
+// Whether the program has ended, and its exit handlers are running.
+bool is_exiting();
+
 // Once, with the GIL.
 void prepare();
 
@@ -31,8 +34,8 @@ c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Op
 // The tccl backend of the group that torch knows by this name.
 c10::intrusive_ptr<c10d::Backend> backend_named(const std::string &group_name);
 
-// PyTorch's own backend for a kind of device.
-c10::intrusive_ptr<c10d::Backend> make_delegate(c10::DeviceType type,
+// One of PyTorch's own backends, from backend.py's make_`kind`.
+c10::intrusive_ptr<c10d::Backend> make_delegate(const std::string &kind,
                                                 const c10::intrusive_ptr<c10d::Store> &store,
                                                 int rank, int size,
                                                 const c10::intrusive_ptr<Options> &options);

@@ -252,6 +252,8 @@ def test_the_process_lives_if_it_collects_the_failure_or_opts_out(me, mode):
 ENDINGS = [
     ("cpu", "destroy", 1),
     ("cpu", "exit", 1),
+    ("cpu", "atexit", 1),
+    ("cpu", "poll", 1),
     ("cpu", "collect", 0),
     ("cpu", "standing_receive", 0),
     *(

@@ -96,7 +96,8 @@ def test_awaited_calls_make_a_chain_and_lose_no_work_between(me):
     slowly_aside()
     me.sync()
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert edges_in(timing.capture([awaited] * calls)) == calls
+        # One into each call, and one into the node that says that the replay has ended.
+        assert edges_in(timing.capture([awaited] * calls)) == calls + 1
         graph = timing.capture([*steps, lambda: total.add_(aside)])
     for replay in range(3):
         graph.replay()

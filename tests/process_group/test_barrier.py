@@ -65,6 +65,20 @@ def test_it_still_follows_the_cpu_calls_that_all_ranks_have_made(me, handed_on):
     assert [tensor[-1].item() for tensor in tensors[::-1]] == [3] * 3
 
 
+@either_host
+@on_ranks(2)
+def test_even_the_first_asynchronous_one_returns_before_the_others_come(me, handed_on):
+    group = gpu_job_group(me, handed_on)
+    if me.rank:
+        me.meet()
+    barrier = dist.barrier(group, async_op=True)
+    if me.rank == 0:
+        assert not barrier.is_completed()
+        me.meet()
+    barrier.wait()
+    me.meet()
+
+
 @on_ranks(3)
 def test_it_names_a_rank_that_never_comes(me):
     group = gpu_job_group(me)

@@ -68,8 +68,8 @@ def test_a_forked_child_is_refused_and_the_ranks_notice_nothing(me, handed_on):
 
 
 BLOCKING_CALLS = {
-    "all_reduce": lambda me: dist.all_reduce(me.full(9, 1).cpu()),
-    "wait": lambda me: dist.all_reduce(me.full(9, 1).cpu(), async_op=True).wait(),
+    "all_reduce": lambda me: dist.all_reduce(torch.ones(9)),
+    "wait": lambda me: dist.all_reduce(torch.ones(9), async_op=True).wait(),
     "barrier": lambda me: dist.barrier(),
     "new_group": lambda me: me.group(),
 }
@@ -90,10 +90,10 @@ def test_a_handler_runs_after_a_blocking_call_and_may_make_another(me, number):
         for call in BLOCKING_CALLS.values():
             me.meet()
             if me.rank == 0:
-                threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+                threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
                 call(me)
             else:
-                time.sleep(0.25)
+                time.sleep(0.35)
                 call(me)
                 signal.raise_signal(number)
             eventually(lambda: agreed, "the handler has run")

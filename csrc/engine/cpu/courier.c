@@ -116,6 +116,8 @@ void tccl_courier_give_up(tccl_courier *courier) {
     TAILQ_INSERT_TAIL(&courier->delivered, parcel, link);
   }
   TAILQ_INIT(&courier->pending);
+  TAILQ_INIT(&courier->unsorted);
+  for (unsigned peer = 0; peer < TCCL_MAX_RANKS; peer++) TAILQ_INIT(&courier->sends[peer]);
 }
 
 static void deliver(shift *work, tccl_parcel *parcel) {

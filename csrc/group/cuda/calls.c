@@ -139,6 +139,7 @@ tccl_status tccl_cuda_exchange(tccl_group *group, const tccl_message *messages, 
   int device = group->cuda_device;
   if (device == TCCL_HOST) return tccl_side_ready(&group->sides[TCCL_CUDA_SIDE]);
   TCCL_TRY(tccl_check_messages(group, device, messages, count));
+  tccl_note_call(group);
   for (size_t m = 0; m < count; m++) {
     TCCL_TRY(tccl_group_connect(group, messages[m].peer, device, stream));
   }

@@ -45,8 +45,11 @@ static void complete(tccl_post_office *office, tccl_courier *courier, const char
   for (tccl_parcel *next = NULL; parcel; parcel = next) {
     next = TAILQ_NEXT(parcel, link);
     batch *owner = parcel->owner;
-    if (error && tccl_is_awaited(&parcel->message)) {
-      office->side->group->failure.ended_host_call = true;
+    tccl_failure *failure = &office->side->group->failure;
+    /* A receive that merely stands, in case a message should come, has lost nothing. */
+    if (error && (parcel->message.send || tccl_is_awaited(&parcel->message) ||
+                  tccl_cause_of(failure->verdict) == TCCL_WRONG_SIZE)) {
+      failure->ended_host_call = true;
     }
     if (--owner->undelivered) continue;
     owner->completion.done(owner->completion.context, error);

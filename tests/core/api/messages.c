@@ -143,3 +143,20 @@ static void await_a_leaver(member *self) {
 }
 
 TEST(a_receive_from_a_rank_that_left_names_it) { run_team((team){2, .body = await_a_leaver}); }
+
+static void ignore(void *context, const char *error) { (void)context, (void)error; }
+
+/* Some sends pass the check, and are posted only after the earlier ones have been given up. */
+static void send_into_a_failure(member *self) {
+  static int64_t word;
+  tccl_message message = word_message(true, 1, 0, &word);
+  meet(self);
+  if (self->rank == 1) return;
+  while (!tccl_host_exchange(self->group, &message, 1, &(tccl_completion){NULL, ignore})) {
+  }
+  CHECK_CONTAINS(tccl_last_error(), "rank 1 is gone");
+}
+
+TEST(sends_may_go_on_while_their_group_fails) {
+  for (unsigned life = 0; life < 20; life++) run_team((team){2, .body = send_into_a_failure});
+}

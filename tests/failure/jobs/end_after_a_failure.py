@@ -1,5 +1,6 @@
 """Starts two ranks that come to their end in the way named, and prints their exit statuses."""
 
+import atexit
 import contextlib
 import subprocess
 import sys
@@ -25,6 +26,14 @@ dist.all_reduce(tensor)
 
 if ending == "standing_receive":
     dist.irecv(tensor, 1 - rank)
+elif ending == "poll":
+    if rank == 0:
+        work = dist.irecv(tensor, 1)
+        while not work.is_completed():
+            pass
+    else:
+        dist.destroy_process_group()
+        sys.exit(1)
 elif ending == "replay":
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -37,5 +46,7 @@ else:
 if ending == "collect":
     with contextlib.suppress(dist.DistBackendError):
         work.wait()
-if ending not in ("exit", "replay"):
+if ending == "atexit":
+    atexit.register(dist.destroy_process_group)
+elif ending not in ("exit", "replay"):
     dist.destroy_process_group()
