@@ -236,3 +236,27 @@ int64_t tccl_group_option(const tccl_group *group, const char *name) {
   int index = tccl_option_index(name);
   return index < 0 ? -1 : group->options.values[index];
 }
+
+static void ignore(void *context, const char *error) { (void)context, (void)error; }
+
+tccl_status tccl_cuda_calls(tccl_group *group, const tccl_call *calls, size_t count, void *stream) {
+  tccl_request request;
+  for (size_t c = 0; count > 1 && c < count; c++)
+    TCCL_TRY(tccl_make_request(group, &calls[c], &request));
+  for (size_t c = 0; c < count; c++) TCCL_TRY(tccl_cuda_call(group, &calls[c], stream));
+  return TCCL_OK;
+}
+
+tccl_status tccl_host_calls(tccl_group *group, const tccl_call *calls, size_t count,
+                            const tccl_completion *completion) {
+  tccl_request request;
+  for (size_t c = 0; count > 1 && c < count; c++)
+    TCCL_TRY(tccl_make_request(group, &calls[c], &request));
+  if (!count && completion) completion->done(completion->context, NULL);
+  for (size_t c = 0; c < count; c++) {
+    TCCL_TRY(tccl_host_call(
+        group, &calls[c],
+        !completion || c + 1 == count ? completion : &(tccl_completion){NULL, ignore}));
+  }
+  return TCCL_OK;
+}

@@ -307,6 +307,10 @@ TCCL_API bool tccl_call_overlaps(const tccl_group *group, const tccl_call *call)
  * group orders its calls, whatever their streams. May be captured in a graph. */
 TCCL_API tccl_status tccl_cuda_call(tccl_group *group, const tccl_call *call, void *stream);
 
+/* The same for a batch. All are checked before any starts, so a bad argument touches nothing. */
+TCCL_API tccl_status tccl_cuda_calls(tccl_group *group, const tccl_call *calls, size_t count,
+                                     void *stream);
+
 /* Takes a place in that order with no call: the stream waits for the group's earlier collectives,
  * and later ones wait for what the stream holds now. Use it around copies into and out of a call's
  * buffers. It does nothing until the group has been opened or connected for a CUDA device. */
@@ -325,6 +329,10 @@ typedef struct tccl_completion {
  */
 TCCL_API tccl_status tccl_host_call(tccl_group *group, const tccl_call *call,
                                     const tccl_completion *completion);
+
+/* The same for a batch, checked as on CUDA. `done` follows once, when all have ended. */
+TCCL_API tccl_status tccl_host_calls(tccl_group *group, const tccl_call *calls, size_t count,
+                                     const tccl_completion *completion);
 
 /* Something that a barrier waits for, such as this rank's work on a GPU. `holds` is polled. */
 typedef struct tccl_condition {
@@ -509,8 +517,9 @@ TCCL_API void tccl_memory_release(int device, const void *address, size_t bytes)
  * have left. If there is any, it waits for the device. Never call it under stream capture. */
 TCCL_API void tccl_memory_trim(void);
 
-/* The same, unless a group of this process has CUDA work in flight or messages in a graph: those
- * may be waiting for something that the caller has yet to do. */
+/* The same, unless a group of this process has CUDA work in flight or messages in a graph, or has
+ * ever handed a CUDA message on: those may be waiting for something that the caller has yet to do.
+ */
 TCCL_API void tccl_memory_trim_if_idle(void);
 
 #undef TCCL_ENUMERATE
