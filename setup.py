@@ -42,7 +42,7 @@ def compile_flags() -> list[str]:
         "-Wall",
         "-Wextra",
         "-Wno-missing-field-initializers",
-        f"-I{BUILD.parent / 'csrc/include'}",
+        f"-iquote{BUILD.parent}",
         *(f"-isystem{folder}" for folder in foreign),
         *(["-DTCCL_WITH_CUDA"] if CUDA else []),
     ]

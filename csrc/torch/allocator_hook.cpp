@@ -4,8 +4,8 @@
 #include <bit>
 #include <mutex>
 
-#include "gpu.h"
-#include "tccl.h"
+#include "csrc/include/tccl.h"
+#include "csrc/torch/gpu.h"
 
 namespace tccl::gpu {
 namespace {
@@ -13,12 +13,7 @@ namespace {
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
 std::mutex segment_mutex;
-uint64_t segment_events = 0;
-
-uint64_t segment_events_so_far() {
-  const std::scoped_lock lock(segment_mutex);
-  return segment_events;
-}
+std::atomic<uint64_t> segment_events = 0;  // counted under the mutex
 
 void register_segment(int device, size_t address, size_t bytes, bool expandable) {
   tccl_memory_register(device, std::bit_cast<const void *>(address), bytes,
@@ -44,7 +39,7 @@ void on_allocator_event(const allocator::TraceEntry &event) {
 
 // Fails if a segment came or went meanwhile: one that was registered after its release would stay.
 bool register_existing_segments() {
-  const uint64_t events_before = segment_events_so_far();
+  const uint64_t events_before = segment_events;
   const allocator::SnapshotInfo snapshot = allocator::snapshot();
   const std::scoped_lock lock(segment_mutex);
   if (segment_events != events_before) return false;

@@ -1,4 +1,4 @@
-#include "buffer.h"
+#include "csrc/torch/buffer.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
@@ -36,10 +36,6 @@ void Buffer::use_temporary() {
   temporary_ = at::empty({total_elements(tensors_)}, tensors_.front().options());
   data_ = temporary_.data_ptr();
 }
-
-void Buffer::copy_in() const { copy(false); }
-
-void Buffer::copy_back() const { copy(true); }
 
 void Buffer::copy(bool back) const {
   if (!temporary_.defined()) return;

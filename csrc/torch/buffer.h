@@ -17,8 +17,8 @@ class Buffer {
   // All the elements, as a tensor of one dimension.
   at::Tensor flat() const;
   void use_temporary();
-  void copy_in() const;
-  void copy_back() const;
+  void copy_in() const { copy(/*back=*/false); }
+  void copy_back() const { copy(/*back=*/true); }
 
  private:
   void copy(bool back) const;

@@ -1,4 +1,4 @@
-#include "call.h"
+#include "csrc/torch/call.h"
 
 #include <array>
 #include <cmath>
@@ -38,16 +38,12 @@ const ElementType &element_type(at::ScalarType type) {
   return by_scalar_type.at(static_cast<size_t>(type));
 }
 
-struct Operator {
-  tccl_op op;
-  const char *name;
-};
-
-Operator find_operator(const Request &request) {
+// The core's operator, and its name.
+std::pair<tccl_op, const char *> find_operator(const Request &request) {
   switch (request.op->op_) {
 #define TCCL_MATCH(NAME)     \
   case c10d::ReduceOp::NAME: \
-    return {.op = TCCL_##NAME, .name = #NAME};
+    return {TCCL_##NAME, #NAME};
     TCCL_OPS(TCCL_MATCH)
 #undef TCCL_MATCH
     default:
@@ -86,11 +82,6 @@ double host_factor(const c10d::NCCLPreMulSumSupplement &supplement) {
   return tensor.defined() ? tensor.item<double>() : supplement.double_factor;
 }
 
-const uint64_t *scaled(Counts &counts, uint64_t scale) {
-  for (uint64_t &count : counts) count *= scale;
-  return counts.empty() ? nullptr : counts.data();
-}
-
 }  // namespace
 
 void validate_reduction(const Request &request) {
@@ -99,8 +90,8 @@ void validate_reduction(const Request &request) {
   const auto [op, op_name] = find_operator(request);
   const char *expected = unmet_expectation(op, sample);
   TORCH_CHECK_TYPE(expected == nullptr, "tccl ", request.name(), ": op ", op_name,
-                   " cannot reduce ", request.input.name, " of dtype torch.",
-                   c10::getDtypeNames(sample.scalar_type()).first, ", expected ", expected);
+                   " cannot reduce ", request.input.name, " of dtype ", dtype_name(sample),
+                   ", expected ", expected);
   const auto *supplement = premul_supplement(request);
   if (supplement == nullptr || sample.is_floating_point()) return;
   const bool whole = factor_stays_on_gpu(request) ? !supplement->tensor_factor.is_floating_point()
@@ -126,26 +117,28 @@ Call::Call(const tccl_group *group, const Request &request)
   call_.dtype = type.dtype;
   call_.root = static_cast<int>(request.root);
   call_.count = request.count * scale;
-  call_.counts = scaled(counts_, scale);
-  call_.send_counts = scaled(send_counts_, scale);
+  for (uint64_t &count : counts_) count *= scale;
+  for (uint64_t &count : send_counts_) count *= scale;
   call_.output = output_.data();
   call_.norm = request.norm;
   call_.pacing = request.pacing;
   if (request.op != nullptr) set_operator(request);
-  if (in_place_) {
-    call_.input = output_.data();
-    return;
-  }
+  if (in_place_) return;
   input_ = Buffer(request.input.tensors);
-  call_.input = input_.data();
-  if (tccl_call_overlaps(group, &call_)) {
-    input_.use_temporary();
-    call_.input = input_.data();
-  }
+  const tccl_call call = view();
+  if (tccl_call_overlaps(group, &call)) input_.use_temporary();
+}
+
+tccl_call Call::view() const {
+  tccl_call call = call_;
+  call.input = (in_place_ ? output_ : input_).data();
+  call.counts = counts_.empty() ? nullptr : counts_.data();
+  call.send_counts = send_counts_.empty() ? nullptr : send_counts_.data();
+  return call;
 }
 
 void Call::set_operator(const Request &request) {
-  call_.op = find_operator(request).op;
+  call_.op = find_operator(request).first;
   const auto *supplement = premul_supplement(request);
   if (supplement == nullptr) return;
   if (factor_stays_on_gpu(request)) {
@@ -154,6 +147,12 @@ void Call::set_operator(const Request &request) {
   } else {
     call_.factor = host_factor(*supplement);
   }
+}
+
+c10::SmallVector<tccl_call, 1> views_of(const Calls &calls) {
+  c10::SmallVector<tccl_call, 1> views;
+  for (const Call &call : calls) views.push_back(call.view());
+  return views;
 }
 
 }  // namespace tccl

@@ -1,13 +1,12 @@
 // A valid request in the core's terms.
 #pragma once
 
-#include "buffer.h"
-#include "request.h"
+#include "csrc/torch/buffer.h"
+#include "csrc/torch/request.h"
 
 namespace tccl {
 
-// Throws unless the core can apply the request's operator to its dtype. The core would refuse too,
-// but only after the earlier calls of a coalesced form had run.
+// Throws unless the core can apply the request's operator to its dtype, as torch names that.
 void validate_reduction(const Request &request);
 
 // PREMUL_SUM's factor if it is a tensor, which a call may read when it runs.
@@ -17,19 +16,17 @@ class Call {
  public:
   // Makes the temporaries that it needs, on the current stream.
   Call(const tccl_group *group, const Request &request);
-  Call(const Call &) = delete;
-  Call &operator=(const Call &) = delete;
 
-  const tccl_call *get() const { return &call_; }
+  tccl_call view() const;  // points into this object
   bool has_temporary() const { return input_.is_temporary() || output_.is_temporary(); }
   void copy_in() const { (in_place_ ? output_ : input_).copy_in(); }
-  const Buffer &input() const { return input_; }
+  void copy_back() const { output_.copy_back(); }
   const Buffer &output() const { return output_; }
 
  private:
   void set_operator(const Request &request);
 
-  tccl_call call_{};  // points into the members below
+  tccl_call call_{};
   Counts counts_;
   Counts send_counts_;
   Buffer output_;
@@ -37,5 +34,9 @@ class Call {
   at::Tensor factor_;
   bool in_place_;
 };
+
+// A batch of one allocates nothing.
+using Calls = c10::SmallVector<Call, 1>;
+c10::SmallVector<tccl_call, 1> views_of(const Calls &calls);
 
 }  // namespace tccl

@@ -1,11 +1,11 @@
-#include "callbacks.h"
+#include "csrc/torch/callbacks.h"
 
 #include <condition_variable>
 #include <deque>
 #include <thread>
 
-#include "group.h"
-#include "process.h"
+#include "csrc/torch/group.h"
+#include "csrc/torch/process.h"
 
 namespace tccl::callbacks {
 namespace {

@@ -1,8 +1,10 @@
-// Each of c10d's collectives as a Request, and as the call that a delegate would get.
-#include "backend.h"
+// Each of c10d's collectives as a Request, and as the call that the delegate would forward.
+#include "csrc/torch/backend.h"
 
 namespace tccl {
 namespace {
+
+using Requests = c10::SmallVector<Request, 1>;
 
 Operand one(const char *name, at::TensorList tensors) { return {.name = name, .tensors = tensors}; }
 
@@ -41,44 +43,36 @@ void validate_pairs(const Tensors &outputs, const Tensors &inputs) {
                     " outputs, expected one for each of its ", inputs.size(), " inputs");
 }
 
-// The requests of a coalesced form: `describe(index)` for each input.
-template <typename Describe>
-std::vector<Request> for_each_input(const Tensors &inputs, Describe describe) {
-  std::vector<Request> requests;
-  requests.reserve(inputs.size());
-  for (size_t index = 0; index < inputs.size(); ++index) requests.push_back(describe(index));
-  return requests;
-}
-
 }  // namespace
 
 WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &opts) {
   return submit(in_place(TCCL_ALL_REDUCE, tensors, &opts.reduceOp), opts.asyncOp,
-                [&](c10d::Backend &other) { return other.allreduce(tensors, opts); });
+                [&](auto &other) { return other.allreduce(tensors, opts); });
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions &opts) {
   return submit(in_place(TCCL_ALL_REDUCE, tensors, &opts.reduceOp), opts.asyncOp,
-                [&](c10d::Backend &other) { return other.allreduce_sparse(tensors, opts); });
+                [&](auto &other) { return other.allreduce_sparse(tensors, opts); });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors &tensors,
                                      const c10d::AllreduceCoalescedOptions &opts) {
-  auto requests = for_each_input(tensors, [&](size_t index) {
-    return in_place(TCCL_ALL_REDUCE, tensors[index], &opts.reduceOp);
-  });
+  Requests requests;
+  for (const at::Tensor &tensor : tensors) {
+    requests.push_back(in_place(TCCL_ALL_REDUCE, tensor, &opts.reduceOp));
+  }
   return submit(requests, opts.asyncOp,
-                [&](c10d::Backend &other) { return other.allreduce_coalesced(tensors, opts); });
+                [&](auto &other) { return other.allreduce_coalesced(tensors, opts); });
 }
 
 WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &opts) {
   return submit(in_place(TCCL_REDUCE, tensors, &opts.reduceOp, opts.rootRank), opts.asyncOp,
-                [&](c10d::Backend &other) { return other.reduce(tensors, opts); });
+                [&](auto &other) { return other.reduce(tensors, opts); });
 }
 
 WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &opts) {
   return submit(in_place(TCCL_BROADCAST, tensors, nullptr, opts.rootRank), opts.asyncOp,
-                [&](c10d::Backend &other) { return other.broadcast(tensors, opts); });
+                [&](auto &other) { return other.broadcast(tensors, opts); });
 }
 
 WorkPtr Backend::allgather(TensorLists &outputs, Tensors &inputs,
@@ -86,41 +80,38 @@ WorkPtr Backend::allgather(TensorLists &outputs, Tensors &inputs,
   return submit({.collective = TCCL_ALL_GATHER,
                  .input = one("tensor", inputs),
                  .output = per_rank("output tensor_list", outputs)},
-                opts.asyncOp,
-                [&](c10d::Backend &other) { return other.allgather(outputs, inputs, opts); });
+                opts.asyncOp, [&](auto &other) { return other.allgather(outputs, inputs, opts); });
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                  const c10d::AllgatherOptions &opts) {
   return submit(all_gather_tensor(output, input), opts.asyncOp,
-                [&](c10d::Backend &other) { return other._allgather_base(output, input, opts); });
+                [&](auto &other) { return other._allgather_base(output, input, opts); });
 }
 
 WorkPtr Backend::allgather_coalesced(TensorLists &outputs, Tensors &inputs,
                                      const c10d::AllgatherOptions &opts) {
+  for (const Tensors &from_rank : outputs) validate_pairs(from_rank, inputs);
   TensorLists by_input(inputs.size());  // `outputs` has a list for each rank
-  for (const Tensors &from_rank : outputs) {
-    validate_pairs(from_rank, inputs);
-    for (size_t index = 0; index < inputs.size(); ++index) {
-      by_input[index].push_back(from_rank[index]);
-    }
+  Requests requests;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    for (const Tensors &from_rank : outputs) by_input[index].push_back(from_rank[index]);
+    requests.push_back({.collective = TCCL_ALL_GATHER,
+                        .input = one("input_tensor_list", inputs[index]),
+                        .output = per_rank("output_tensor_lists", by_input[index])});
   }
-  auto requests = for_each_input(inputs, [&](size_t index) {
-    return Request{.collective = TCCL_ALL_GATHER,
-                   .input = one("input_tensor_list", inputs[index]),
-                   .output = per_rank("output_tensor_lists", by_input[index])};
-  });
-  return submit(requests, opts.asyncOp, [&](c10d::Backend &other) {
-    return other.allgather_coalesced(outputs, inputs, opts);
-  });
+  return submit(requests, opts.asyncOp,
+                [&](auto &other) { return other.allgather_coalesced(outputs, inputs, opts); });
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                  const c10d::AllgatherOptions &opts) {
   validate_pairs(outputs, inputs);
-  auto requests = for_each_input(
-      inputs, [&](size_t index) { return all_gather_tensor(outputs[index], inputs[index]); });
-  return submit(requests, opts.asyncOp, [&](c10d::Backend &other) {
+  Requests requests;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    requests.push_back(all_gather_tensor(outputs[index], inputs[index]));
+  }
+  return submit(requests, opts.asyncOp, [&](auto &other) {
     return other.allgather_into_tensor_coalesced(outputs, inputs, opts);
   });
 }
@@ -132,23 +123,23 @@ WorkPtr Backend::reduce_scatter(Tensors &outputs, TensorLists &inputs,
                  .output = one("output", outputs),
                  .op = &opts.reduceOp},
                 opts.asyncOp,
-                [&](c10d::Backend &other) { return other.reduce_scatter(outputs, inputs, opts); });
+                [&](auto &other) { return other.reduce_scatter(outputs, inputs, opts); });
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                       const c10d::ReduceScatterOptions &opts) {
-  return submit(
-      reduce_scatter_tensor(output, input, opts.reduceOp), opts.asyncOp,
-      [&](c10d::Backend &other) { return other._reduce_scatter_base(output, input, opts); });
+  return submit(reduce_scatter_tensor(output, input, opts.reduceOp), opts.asyncOp,
+                [&](auto &other) { return other._reduce_scatter_base(output, input, opts); });
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                  const c10d::ReduceScatterOptions &opts) {
   validate_pairs(outputs, inputs);
-  auto requests = for_each_input(inputs, [&](size_t index) {
-    return reduce_scatter_tensor(outputs[index], inputs[index], opts.reduceOp);
-  });
-  return submit(requests, opts.asyncOp, [&](c10d::Backend &other) {
+  Requests requests;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    requests.push_back(reduce_scatter_tensor(outputs[index], inputs[index], opts.reduceOp));
+  }
+  return submit(requests, opts.asyncOp, [&](auto &other) {
     return other.reduce_scatter_tensor_coalesced(outputs, inputs, opts);
   });
 }
@@ -158,8 +149,7 @@ WorkPtr Backend::gather(TensorLists &outputs, Tensors &inputs, const c10d::Gathe
                  .input = one("tensor", inputs),
                  .output = per_rank("gather_list", outputs),
                  .root = opts.rootRank},
-                opts.asyncOp,
-                [&](c10d::Backend &other) { return other.gather(outputs, inputs, opts); });
+                opts.asyncOp, [&](auto &other) { return other.gather(outputs, inputs, opts); });
 }
 
 #if TCCL_TORCH_SINCE(2, 14)
@@ -170,7 +160,7 @@ WorkPtr Backend::gather_single(at::Tensor &output, at::Tensor &input,
                  .output = one("gather_tensor", output),
                  .root = opts.rootRank},
                 opts.asyncOp,
-                [&](c10d::Backend &other) { return other.gather_single(output, input, opts); });
+                [&](auto &other) { return other.gather_single(output, input, opts); });
 }
 #endif
 
@@ -179,16 +169,14 @@ WorkPtr Backend::scatter(Tensors &outputs, TensorLists &inputs, const c10d::Scat
                  .input = per_rank("scatter_list", inputs),
                  .output = one("tensor", outputs),
                  .root = opts.rootRank},
-                opts.asyncOp,
-                [&](c10d::Backend &other) { return other.scatter(outputs, inputs, opts); });
+                opts.asyncOp, [&](auto &other) { return other.scatter(outputs, inputs, opts); });
 }
 
 WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &opts) {
   return submit({.collective = TCCL_ALL_TO_ALL,
                  .input = per_rank("input_tensor_list", inputs),
                  .output = per_rank("output_tensor_list", outputs)},
-                opts.asyncOp,
-                [&](c10d::Backend &other) { return other.alltoall(outputs, inputs, opts); });
+                opts.asyncOp, [&](auto &other) { return other.alltoall(outputs, inputs, opts); });
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
@@ -198,7 +186,7 @@ WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
   return submit({.collective = TCCL_ALL_TO_ALL,
                  .input = {.name = "input", .tensors = input, .split_sizes = input_splits},
                  .output = {.name = "output", .tensors = output, .split_sizes = output_splits}},
-                opts.asyncOp, [&](c10d::Backend &other) {
+                opts.asyncOp, [&](auto &other) {
                   return other.alltoall_base(output, input, output_splits, input_splits, opts);
                 });
 }

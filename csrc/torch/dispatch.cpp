@@ -1,19 +1,19 @@
-// Takes requests to the core or to a delegate, on the right thread and stream.
+// Takes requests to the core or to the delegate, on the right thread and stream.
 #include <c10/core/DeviceGuard.h>
 
-#include "backend.h"
-#include "call.h"
-#include "gpu.h"
-#include "host_work.h"
-#include "profile.h"
+#include "csrc/torch/backend.h"
+#include "csrc/torch/call.h"
+#include "csrc/torch/gpu.h"
+#include "csrc/torch/host_work.h"
+#include "csrc/torch/profile.h"
 
 namespace tccl {
 namespace {
 
-Tensors tensors_of(std::span<const Request> requests, Operand Request::*side) {
+Tensors tensors_of(std::span<const Request> requests, Operand Request::*operand) {
   Tensors all;
   for (const Request &request : requests) {
-    all.insert(all.end(), (request.*side).tensors.begin(), (request.*side).tensors.end());
+    all.insert(all.end(), (request.*operand).tensors.begin(), (request.*operand).tensors.end());
   }
   return all;
 }
@@ -59,14 +59,29 @@ Tensors result_on_gpu(const Request &request, const Call &call) {
   return {call.output().flat().view(sizes)};
 }
 
-}  // namespace
-
-WorkPtr Backend::submit(Request request, bool async, Forward forward) {
-  return submit(std::span(&request, 1), async, forward);
+Calls calls_of(const tccl_group *core, std::span<const Request> requests) {
+  Calls calls;
+  calls.reserve(requests.size());
+  for (const Request &request : requests) calls.emplace_back(core, request);
+  return calls;
 }
 
+// Temporaries belong to the current stream, so they can be freed as soon as this returns. Their
+// copies keep the calls' place in the group's order.
+void enqueue(tccl_group *core, const Calls &calls, c10::Device device) {
+  void *stream = gpu::handle(current_stream(device));
+  if (std::ranges::any_of(calls, &Call::has_temporary)) check(tccl_cuda_order(core, stream));
+  std::ranges::for_each(calls, &Call::copy_in);
+  check(tccl_cuda_calls(core, views_of(calls).data(), calls.size(), stream));
+  std::ranges::for_each(calls, &Call::copy_back);
+  const auto copies_back = [](const Call &call) { return call.output().is_temporary(); };
+  if (std::ranges::any_of(calls, copies_back)) check(tccl_cuda_order(core, stream));
+}
+
+}  // namespace
+
 WorkPtr Backend::submit(std::span<Request> requests, bool async, Forward forward) {
-  if (requests.empty()) return c10::make_intrusive<HostWork>(group_, 0, Tensors());
+  if (requests.empty()) return c10::make_intrusive<HostWork>(group_, Tensors());
   Batch *batch = own_batch();
   if (batch == nullptr) return route(requests, async, forward);
   try {
@@ -82,14 +97,11 @@ WorkPtr Backend::submit(std::span<Request> requests, bool async, Forward forward
 WorkPtr Backend::route(std::span<Request> requests, bool async, Forward forward) {
   const Group::Core core = group_->core();
   const auto hand_on = [&](c10::Device device) {
-    for (const Request &request : requests) validate_for_delegate(request.name(), request.output);
+    WorkPtr work = delegate_.collective(device, requests, async, forward);
     ++sequence_;
-    WorkPtr work = forward(*delegate(device));
-    if (device.is_cuda()) nccl_ran_collective_ = true;
-    if (device.is_cpu() && async) note_gloo_work(work);
     return work;
   };
-  if (const at::Tensor *sparse = find_sparse(requests)) {  // which only a delegate may take
+  if (const at::Tensor *sparse = find_sparse(requests)) {  // which only the delegate may take
     const c10::DeviceGuard on_device(sparse->device());
     if (!serves(core.get(), sparse->device())) return hand_on(sparse->device());
   }
@@ -108,53 +120,41 @@ WorkPtr Backend::route(std::span<Request> requests, bool async, Forward forward)
 }
 
 WorkPtr Backend::run_on_host(tccl_group *core, std::span<const Request> requests, bool async) {
-  auto work = c10::make_intrusive<HostWork>(group_, async ? requests.size() : 0,
-                                            tensors_of(requests, &Request::output));
-  for (const Request &request : requests) {
-    const Call call(core, request);
-    call.copy_in();
-    const auto post = [&](const tccl_completion *completion) {
-      return tccl_host_call(core, call.get(), completion);
-    };
-    if (async) {
-      work->start({.read = {call.input()}, .written = {call.output()}}, post);
-    } else {
-      check(post(nullptr));
-      call.output().copy_back();
-    }
+  auto work = c10::make_intrusive<HostWork>(group_, tensors_of(requests, &Request::output));
+  const Calls calls = calls_of(core, requests);
+  std::ranges::for_each(calls, &Call::copy_in);
+  const auto post = [&](const tccl_completion *completion) {
+    return tccl_host_calls(core, views_of(calls).data(), calls.size(), completion);
+  };
+  if (async) {
+    work->start(post, [calls] { std::ranges::for_each(calls, &Call::copy_back); });
+  } else {
+    check(post(nullptr));
+    std::ranges::for_each(calls, &Call::copy_back);
   }
   return work;
 }
 
-// Temporaries belong to the stream that uses them, so they can be freed as soon as it is enqueued.
 WorkPtr Backend::run_on_gpu(tccl_group *core, std::span<const Request> requests, bool async) {
   release_dropped_tensors();
   const c10::Device device = requests.front().sample().device();
-  const auto enqueue = [&] {
-    void *stream = gpu::handle(current_stream(device));
-    Tensors result;
-    for (const Request &request : requests) {
-      const Call call(core, request);
-      if (call.has_temporary()) check(tccl_cuda_order(core, stream));
-      call.copy_in();
-      check(tccl_cuda_call(core, call.get(), stream));
-      call.output().copy_back();
-      if (call.output().is_temporary()) check(tccl_cuda_order(core, stream));
-      if (async && requests.size() == 1) result = result_on_gpu(request, call);
-    }
-    return async && requests.size() > 1 ? tensors_of(requests, &Request::output) : result;
-  };
   if (!async) {
-    enqueue();
+    enqueue(core, calls_of(core, requests), device);
     return {};  // as from NCCL: there is nothing to wait for
   }
-  Tensors used = tensors_of(requests, &Request::input);
+  Storages held;
+  hold(factor_tensor(requests.front()), held);
   for (const Request &request : requests) {
-    const at::TensorList outputs = request.output.tensors;
-    if (!request.is_in_place()) used.insert(used.end(), outputs.begin(), outputs.end());
+    hold(request.input.tensors, held);
+    hold(request.output.tensors, held);
   }
-  used.push_back(factor_tensor(requests.front()));
-  return c10::make_intrusive<StreamWork>(group_, side_stream(device), used, enqueue);
+  auto side = side_streams_.get(device, SideStreams::kCollectives);
+  return c10::make_intrusive<StreamWork>(group_, std::move(side), std::move(held), [&] {
+    const Calls calls = calls_of(core, requests);
+    enqueue(core, calls, device);
+    return calls.size() == 1 ? result_on_gpu(requests.front(), calls.front())
+                             : tensors_of(requests, &Request::output);
+  });
 }
 
 }  // namespace tccl

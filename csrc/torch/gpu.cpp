@@ -1,4 +1,4 @@
-#include "gpu.h"
+#include "csrc/torch/gpu.h"
 
 #include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>

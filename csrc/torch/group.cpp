@@ -1,21 +1,14 @@
-#include "group.h"
+#include "csrc/torch/group.h"
 
 #include <thread>
 
-#include "interpreter.h"
+#include "csrc/torch/interpreter.h"
 
 namespace tccl {
 namespace {
 
-struct LiveGroups {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Group>> groups;
-};
-
-LiveGroups &live_groups() {
-  static LiveGroups live;
-  return live;
-}
+std::mutex live_mutex;
+std::vector<std::weak_ptr<Group>> live_groups;
 
 // A thread that is ending groups or the process has a caller to tell, or an exit status to set.
 thread_local bool ending = false;
@@ -73,8 +66,7 @@ std::shared_ptr<Group> Group::create(c10::ArrayRef<c10::Device> devices, const O
   return join(static_cast<int>(devices.size()), options, make);
 }
 
-template <typename Destroy>
-void Group::own(tccl_group *core, Destroy destroy) {
+void Group::own(tccl_group *core, std::function<void()> destroy) {
   core_ = Core(core, [this, destroy = std::move(destroy)](tccl_group * /*core*/) {
     const bool was_ending = std::exchange(ending, true);
     if (!is_inherited()) interpreter::without_gil(destroy);
@@ -118,19 +110,16 @@ std::shared_ptr<Group> Group::join(int size, const Options &options, Make make) 
       .host_only = options.host_only,
   };
   check(make(*group, config));
-  LiveGroups &live = live_groups();
-  const std::scoped_lock lock(live.mutex);
-  std::erase_if(live.groups, [](const auto &other) { return other.expired(); });
-  live.groups.push_back(group);
+  const std::scoped_lock lock(live_mutex);
+  std::erase_if(live_groups, [](const auto &other) { return other.expired(); });
+  live_groups.push_back(group);
   return group;
 }
 
 void Group::close_all(bool patient) {
-  std::vector<std::weak_ptr<Group>> groups;
-  {
-    const std::scoped_lock lock(live_groups().mutex);
-    groups.swap(live_groups().groups);
-  }
+  std::unique_lock lock(live_mutex);
+  auto groups = std::exchange(live_groups, {});
+  lock.unlock();
   // All of them first, since one group's kernel can be queued behind another's.
   for (const auto &weak : groups) {
     const std::shared_ptr<Group> group = weak.lock();

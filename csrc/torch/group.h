@@ -4,10 +4,10 @@
 #include <memory>
 #include <mutex>
 
-#include "options.h"
-#include "process.h"
-#include "store.h"
-#include "tccl.h"
+#include "csrc/include/tccl.h"
+#include "csrc/torch/options.h"
+#include "csrc/torch/process.h"
+#include "csrc/torch/store.h"
 
 namespace tccl {
 
@@ -50,8 +50,7 @@ class Group {
   // `make` completes the config, and creates the core from it.
   using Make = c10::function_ref<tccl_status(Group &, tccl_group_config &)>;
   static std::shared_ptr<Group> join(int size, const Options &options, Make make);
-  template <typename Destroy>
-  void own(tccl_group *core, Destroy destroy);
+  void own(tccl_group *core, std::function<void()> destroy);
   Core core_if_open() const;
   static void on_uncollected(void *group, const char *message);
 

@@ -1,7 +1,7 @@
-#include "host_work.h"
+#include "csrc/torch/host_work.h"
 
-#include "callbacks.h"
-#include "interpreter.h"
+#include "csrc/torch/callbacks.h"
+#include "csrc/torch/interpreter.h"
 
 namespace tccl {
 namespace {
@@ -12,19 +12,20 @@ constexpr std::chrono::milliseconds kWaitSlice{5};
 
 struct HostWork::Operation {
   c10::intrusive_ptr<HostWork> work;
-  Held held;
+  std::function<void()> finish;
   FuturePtr due;
 };
 
-HostWork::HostWork(std::shared_ptr<Group> group, size_t operations, Tensors outputs)
-    : group_(std::move(group)), unfinished_(operations), outputs_(std::move(outputs)) {
-  completed_ = operations == 0;
+HostWork::HostWork(std::shared_ptr<Group> group, Tensors outputs)
+    : group_(std::move(group)), outputs_(std::move(outputs)) {
+  completed_ = true;
 }
 
-void HostWork::start(Held held, Post post) {
+void HostWork::start(Post post, std::function<void()> finish) {
   callbacks::start();
+  completed_ = false;
   auto *operation = new Operation{.work = c10::intrusive_ptr<HostWork>::reclaim_copy(this),
-                                  .held = std::move(held)};
+                                  .finish = std::move(finish)};
   const tccl_completion completion = {.context = operation, .done = on_done};
   const tccl_status status = post(&completion);
   if (status != TCCL_OK) delete operation;
@@ -35,13 +36,12 @@ void HostWork::on_done(void *context, const char *error) noexcept {
   auto *operation = static_cast<Operation *>(context);
   std::exception_ptr failure;
   try {
-    for (const Buffer &buffer : operation->held.written)
-      buffer.copy_back();  // a failure's NaNs too
+    operation->finish();
     if (error != nullptr) std::rethrow_exception(backend_error(error));
   } catch (const std::exception &) {
     failure = std::current_exception();
   }
-  operation->due = operation->work->end_one(failure);
+  operation->due = operation->work->end(failure);
   callbacks::run([operation](const std::exception_ptr &stuck) {
     const std::unique_ptr<Operation> ended(operation);
     if (ended->due) stuck ? ended->due->setError(stuck) : ended->work->complete(*ended->due);
@@ -53,10 +53,9 @@ void HostWork::start_timeout() {
   std::atomic_ref(awaited_).store(1, std::memory_order_relaxed);
 }
 
-FuturePtr HostWork::end_one(std::exception_ptr error) {
+FuturePtr HostWork::end(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
-  if (!exception_) exception_ = std::move(error);
-  if (--unfinished_ > 0) return {};
+  exception_ = std::move(error);
   completed_ = true;
   cv_.notify_all();
   return future_;
@@ -81,9 +80,12 @@ void HostWork::complete(c10::ivalue::Future &future) {
 
 bool HostWork::isCompleted() {
   group_->require_own();
-  const std::scoped_lock lock(mutex_);
-  if (completed_ && exception_ && !std::exchange(error_known_, true)) group_->expect_collection();
-  return completed_ && (!future_ || future_->completed());
+  std::unique_lock lock(mutex_);
+  const bool ended = completed_ && (!future_ || future_->completed());
+  const bool newly_failed = exception_ && !std::exchange(error_known_, true);
+  lock.unlock();  // the group's core may be dropped there, which waits for its threads
+  if (newly_failed) group_->expect_collection();
+  return ended;
 }
 
 int HostWork::sourceRank() const {

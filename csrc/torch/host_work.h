@@ -1,26 +1,19 @@
 #pragma once
 
-#include "buffer.h"
-#include "group.h"
-#include "work.h"
+#include "csrc/torch/group.h"
+#include "csrc/torch/work.h"
 
 namespace tccl {
 
-// The Work of operations on host memory. It ends when `operations` of them have.
+// The Work of an operation on host memory. One that is never started has ended already.
 class HostWork final : public c10d::Work {
  public:
   using Post = c10::function_ref<tccl_status(const tccl_completion *)>;
 
-  HostWork(std::shared_ptr<Group> group, size_t operations, Tensors outputs);
+  HostWork(std::shared_ptr<Group> group, Tensors outputs);
 
-  // What lives until an operation ends. The `written` buffers are then copied back.
-  struct Held {
-    std::vector<Buffer> read;
-    std::vector<Buffer> written;
-    std::shared_ptr<void> other;
-  };
-
-  void start(Held held, Post post);
+  // `finish` runs when the operation ends, also by a failure. What it captures lives until then.
+  void start(Post post, std::function<void()> finish);
   // Where a receive notes its sender.
   int *sender() { return &sender_; }
   // Nonzero once somebody waits for this work or its future.
@@ -38,13 +31,12 @@ class HostWork final : public c10d::Work {
 
   static void on_done(void *context, const char *error) noexcept;
   // Returns the future that is now due, if any.
-  FuturePtr end_one(std::exception_ptr error);
+  FuturePtr end(std::exception_ptr error);
   void start_timeout();
   void complete(c10::ivalue::Future &future);
   std::exception_ptr collect_error();
 
   std::shared_ptr<Group> group_;
-  size_t unfinished_;
   Tensors outputs_;
   FuturePtr future_;
   int sender_ = TCCL_ANY_PEER;

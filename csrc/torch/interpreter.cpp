@@ -1,13 +1,15 @@
-#include "interpreter.h"
+#include "csrc/torch/interpreter.h"
 
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <thread>
 
 namespace tccl::interpreter {
 namespace {
 
+constexpr std::chrono::microseconds kPollInterval{20};
 constexpr std::chrono::milliseconds kSignalInterval{50};
 
 thread_local std::exception_ptr pending_interrupt;
@@ -67,6 +69,7 @@ bool wait_until(c10::function_ref<bool()> ended, std::chrono::milliseconds timeo
   const auto start = std::chrono::steady_clock::now();
   auto signals_seen = start;
   while (!ended()) {
+    std::this_thread::sleep_for(kPollInterval);
     const auto now = std::chrono::steady_clock::now();
     const auto waited = std::chrono::duration_cast<std::chrono::milliseconds>(now - start);
     if (timeout != kNoTimeout && waited >= timeout) return false;
@@ -77,23 +80,21 @@ bool wait_until(c10::function_ref<bool()> ended, std::chrono::milliseconds timeo
   return true;
 }
 
-c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Options> &options) {
+OptionsPtr translate(const c10::intrusive_ptr<c10d::Backend::Options> &options) {
   const py::gil_scoped_acquire gil;
-  return backend_function("translate")(options).cast<c10::intrusive_ptr<Options>>();
+  return backend_function("translate")(options).cast<OptionsPtr>();
 }
 
-c10::intrusive_ptr<c10d::Backend> backend_named(const std::string &group_name) {
+BackendPtr backend_named(const std::string &group_name) {
   const py::gil_scoped_acquire gil;
-  return backend_function("named")(group_name).cast<c10::intrusive_ptr<c10d::Backend>>();
+  return backend_function("named")(group_name).cast<BackendPtr>();
 }
 
-c10::intrusive_ptr<c10d::Backend> make_delegate(const std::string &kind,
-                                                const c10::intrusive_ptr<c10d::Store> &store,
-                                                int rank, int size,
-                                                const c10::intrusive_ptr<Options> &options) {
+BackendPtr make_delegate(const std::string &kind, const StorePtr &store, c10d::Backend &owner) {
+  const auto options = c10::static_intrusive_pointer_cast<Options>(owner.getBackendOptions());
   const py::gil_scoped_acquire gil;
   const py::object make = backend_function(("make_" + kind).c_str());
-  return make(store, rank, size, options).cast<c10::intrusive_ptr<c10d::Backend>>();
+  return make(store, owner.getRank(), owner.getSize(), options).cast<BackendPtr>();
 }
 
 }  // namespace tccl::interpreter

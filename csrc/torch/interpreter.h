@@ -5,7 +5,8 @@
 
 #include <chrono>
 
-#include "options.h"
+#include "csrc/torch/options.h"
+#include "csrc/torch/store.h"
 
 namespace tccl::interpreter {
 
@@ -24,20 +25,18 @@ bool interrupted();
 std::exception_ptr take_interrupt() noexcept;
 void throw_if_interrupted();
 
-// Polls `ended`, which should sleep a little, and throws on Ctrl-C. Returns
-// false once `timeout` has passed, unless that is kNoTimeout.
+// Polls `ended`, and throws on Ctrl-C. Returns false once `timeout` has passed, unless that is
+// kNoTimeout.
 bool wait_until(c10::function_ref<bool()> ended, std::chrono::milliseconds timeout);
 
 // tccl's options for whatever the user gave as `pg_options`.
-c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Options> &options);
+OptionsPtr translate(const c10::intrusive_ptr<c10d::Backend::Options> &options);
 
 // The tccl backend of the group that torch knows by this name.
-c10::intrusive_ptr<c10d::Backend> backend_named(const std::string &group_name);
+BackendPtr backend_named(const std::string &group_name);
 
-// One of PyTorch's own backends, from backend.py's make_`kind`.
-c10::intrusive_ptr<c10d::Backend> make_delegate(const std::string &kind,
-                                                const c10::intrusive_ptr<c10d::Store> &store,
-                                                int rank, int size,
-                                                const c10::intrusive_ptr<Options> &options);
+// One of PyTorch's own backends with the ranks and options of `owner`, from backend.py's
+// make_`kind`.
+BackendPtr make_delegate(const std::string &kind, const StorePtr &store, c10d::Backend &owner);
 
 }  // namespace tccl::interpreter

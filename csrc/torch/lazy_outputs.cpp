@@ -1,5 +1,6 @@
-#include "lazy_outputs.h"
-
+// c10d's operators do not declare what they write. So the dispatcher replaces a lazily conjugated
+// or negated output by a resolved copy, and the result is lost. This file lets such an output reach
+// a tccl backend as it is. Other backends get what they got before.
 #include <torch/library.h>
 
 #include <span>
@@ -40,21 +41,21 @@ void resolve_inputs(const c10::OperatorHandle &op, c10::DispatchKeySet keys, c10
   op.redispatchBoxed((keys & below) - lazy, stack);
 }
 
-}  // namespace
-
-void keep_lazy_outputs() {
-  static auto *const library = new torch::Library(torch::Library::IMPL, "c10d", {}, __FILE__, 0);
+void keep_lazy_outputs(torch::Library &library) {
   c10::Dispatcher &dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName &name : dispatcher.getAllOpNames()) {
     if (name.getNamespace() != "c10d") continue;
     const auto op = dispatcher.findSchema(name);
     if (!op || op->schema().is_mutable()) continue;
-    for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
-      library->impl(
-          c10::toString(name).c_str(),
-          torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<resolve_inputs>()));
-    }
+    library.impl(c10::toString(name).c_str(),
+                 torch::CppFunction::makeFromBoxedFunction<resolve_inputs>());
   }
 }
 
+// NOLINTBEGIN: the macros' own code
+TORCH_LIBRARY_IMPL(c10d, Conjugate, library) { keep_lazy_outputs(library); }
+TORCH_LIBRARY_IMPL(c10d, Negative, library) { keep_lazy_outputs(library); }
+// NOLINTEND
+
+}  // namespace
 }  // namespace tccl

@@ -6,8 +6,8 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "backend.h"
-#include "interpreter.h"
+#include "csrc/torch/backend.h"
+#include "csrc/torch/interpreter.h"
 
 namespace tccl {
 namespace {
@@ -23,30 +23,28 @@ c10::intrusive_ptr<Backend> backend_named(const std::string &group_name, c10::De
 
 at::Tensor new_like(const at::Tensor &x) { return at::empty(x.sizes(), x.options()); }
 
-// Returns false if the group is handed on, and so has run no norm.
-bool sum_into(const at::Tensor &total, const at::Tensor &x, const tccl_norm *norm,
-              const std::string &group_name) {
+// Another backend cannot fuse the norm, so there `unfused_norm` follows the sum.
+void sum_into(const at::Tensor &total, const at::Tensor &x, const std::string &group_name,
+              const tccl_norm *norm = nullptr, c10::function_ref<void()> unfused_norm = nullptr) {
   static const c10d::ReduceOp kSum;
-  bool served = true;
   const Request request = {.collective = TCCL_ALL_REDUCE,
                            .input = {.name = "x", .tensors = x},
                            .output = {.name = "the result", .tensors = total},
                            .op = &kSum,
                            .out_of_place = true,
                            .norm = norm};
-  const WorkPtr work =
-      backend_named(group_name, x.device())->submit(request, false, [&](c10d::Backend &other) {
-        served = false;
-        Tensors tensors = {total.copy_(x)};
-        return other.allreduce(tensors, {.asyncOp = false});
-      });
-  if (work && !served) work->wait();
-  return served;
+  backend_named(group_name, x.device())->submit(request, false, [&](c10d::Backend &other) {
+    Tensors tensors = {total.copy_(x)};
+    WorkPtr work = other.allreduce(tensors, {.asyncOp = false});
+    if (work) work->wait();
+    if (unfused_norm) unfused_norm();
+    return work;
+  });
 }
 
 at::Tensor all_reduce(const at::Tensor &x, const std::string &group_name) {
   at::Tensor total = new_like(x);
-  sum_into(total, x, nullptr, group_name);
+  sum_into(total, x, group_name);
   return total;
 }
 
@@ -68,7 +66,7 @@ std::tuple<at::Tensor, at::Tensor> all_reduce_add_rms_norm(const at::Tensor &x,
                                                            const std::string &group_name) {
   const at::ScalarType type = x.scalar_type();
   TORCH_CHECK_TYPE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat, "tccl ",
-                   kFused, ": x has dtype torch.", c10::getDtypeNames(type).first,
+                   kFused, ": x has dtype ", dtype_name(x),
                    ", expected bfloat16, float16 or float32");
   TORCH_CHECK_VALUE(x.dim() > 0, "tccl ", kFused, ": x is a scalar, expected rows");
   const at::Tensor residuals = checked_companion("residual", residual, x, x.sizes());
@@ -80,9 +78,9 @@ std::tuple<at::Tensor, at::Tensor> all_reduce_add_rms_norm(const at::Tensor &x,
                           .normed = normed.data_ptr(),
                           .width = std::max<uint64_t>(weights.numel(), 1),
                           .epsilon = static_cast<float>(eps)};
-  if (!sum_into(total, x, &norm, group_name)) {
+  sum_into(total, x, group_name, &norm, [&] {
     normed = at::rms_norm(total.add_(residuals), weights.sizes(), {}, eps).mul_(weights);
-  }
+  });
   return {normed, total};
 }
 

@@ -6,12 +6,28 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "tuning.h"
+#include "csrc/include/tccl.h"
 
 #define TCCL_TORCH_SINCE(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
 
 namespace tccl {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+// Owns what a tccl_tuning points to.
+struct Tuning {
+  tccl_tuning view() const {
+    return {.source = source.c_str(),
+            .hardware = hardware.c_str(),
+            .rows = rows.data(),
+            .row_count = rows.size()};
+  }
+
+  std::string source;
+  std::string hardware;
+  std::vector<tccl_tuning_row> rows;
+};
 
 struct Options : c10d::Backend::Options {
   Options() : c10d::Backend::Options("tccl") {}
@@ -29,5 +45,7 @@ struct Options : c10d::Backend::Options {
   // The ProcessGroupNCCL.Options that these were made from, if any: a delegate gets them whole.
   c10::intrusive_ptr<c10d::Backend::Options> nccl;
 };
+
+using OptionsPtr = c10::intrusive_ptr<Options>;
 
 }  // namespace tccl

@@ -1,4 +1,4 @@
-#include "process.h"
+#include "csrc/torch/process.h"
 
 #include <pthread.h>
 

@@ -1,10 +1,10 @@
-#include "profile.h"
+#include "csrc/torch/profile.h"
 
 #include <ATen/record_function.h>
 
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
-#include "buffer.h"
+#include "csrc/torch/buffer.h"
 
 namespace tccl {
 namespace {
@@ -19,21 +19,13 @@ int rank_stride(const std::vector<uint64_t> &ranks) {
   return static_cast<int>(stride);
 }
 
-WorkPtr named(const Profile &profile, c10::function_ref<WorkPtr()> operation) {
-  const Tensors &sized = profile.inputs.empty() ? profile.outputs : profile.inputs;
-  const std::vector<c10::IValue> arguments(sized.begin(), sized.end());
-  at::RecordFunction record(at::RecordScope::USER_SCOPE);
-  if (record.isActive()) record.before(c10::str("tccl:", profile.name), &arguments);
-  return operation();
-}
-
 }  // namespace
 
 WorkPtr profiled(c10d::Backend &backend, c10::function_ref<Profile()> describe,
                  c10::function_ref<WorkPtr()> operation) {
   if (!at::hasCallbacks()) return operation();
   const Profile profile = describe();
-  const Tensors &typed = profile.inputs.empty() ? profile.outputs : profile.inputs;
+  const Tensors &shown = profile.inputs.empty() ? profile.outputs : profile.inputs;
   const std::vector<uint64_t> ranks = backend.getBackendOptions()->global_ranks_in_group;
   const int first_rank = ranks.empty() ? 0 : static_cast<int>(ranks.front());
   const auto sequence = static_cast<int64_t>(backend.getSequenceNumberForGroup());
@@ -41,10 +33,13 @@ WorkPtr profiled(c10d::Backend &backend, c10::function_ref<Profile()> describe,
                           std::make_tuple(backend.getGroupUid(), backend.getGroupDesc()),
                           profile.inputs, profile.outputs, backend.getRank(), profile.name,
                           total_elements(profile.inputs), total_elements(profile.outputs),
-                          typed.empty() ? at::kByte : typed.front().scalar_type(),
+                          shown.empty() ? at::kByte : shown.front().scalar_type(),
                           profile.input_split_sizes, profile.output_split_sizes, first_rank,
                           rank_stride(ranks), backend.getSize());
-  return named(profile, operation);
+  const std::vector<c10::IValue> arguments(shown.begin(), shown.end());
+  at::RecordFunction record(at::RecordScope::USER_SCOPE);
+  if (record.isActive()) record.before(c10::str("tccl:", profile.name), &arguments);
+  return operation();
 }
 
 }  // namespace tccl

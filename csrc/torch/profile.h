@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "work.h"
+#include "csrc/torch/work.h"
 
 namespace tccl {
 

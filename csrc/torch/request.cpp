@@ -1,4 +1,4 @@
-#include "request.h"
+#include "csrc/torch/request.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -7,6 +7,10 @@
 
 namespace tccl {
 namespace {
+
+#define TCCL_NAME_OF(NAME, name) #name,
+constexpr std::array kNames{TCCL_COLLECTIVES(TCCL_NAME_OF)};
+#undef TCCL_NAME_OF
 
 // Names a tensor at the start of a message.
 struct Subject {
@@ -63,7 +67,7 @@ Counts list_counts(const Operand &list) {
   return counts;
 }
 
-// One side of a block collective is this rank's block; the other is all blocks, or absent.
+// One operand of a block collective is this rank's block; the other is all blocks, or absent.
 void measure_blocks(Request &request, const Operand &block, const Operand &all, int rank,
                     int size) {
   const int64_t count = block.tensors.front().numel();
@@ -144,17 +148,8 @@ void validate_like(const char *operation, const Operand &operand, const at::Tens
     const Subject subject{.operation = operation, .operand = &operand, .index = index};
     TORCH_CHECK_VALUE(tensor.device() == sample.device(), subject, " is on device ",
                       tensor.device(), ", expected ", sample.device(), " like the other tensors");
-    TORCH_CHECK_TYPE(tensor.dtype() == sample.dtype(), subject, " has dtype torch.",
-                     c10::getDtypeNames(tensor.scalar_type()).first, ", expected torch.",
-                     c10::getDtypeNames(sample.scalar_type()).first, " like the other tensors");
-  }
-}
-
-void validate_for_delegate(const char *operation, const Operand &output) {
-  for (const at::Tensor &tensor : output.tensors) {
-    TORCH_CHECK_VALUE(!tensor.is_conj() && !tensor.is_neg(), "tccl ", operation, ": ", output.name,
-                      " is a conjugated or negated view, expected a resolved tensor in a group "
-                      "that is handed on");
+    TORCH_CHECK_TYPE(tensor.dtype() == sample.dtype(), subject, " has dtype ", dtype_name(tensor),
+                     ", expected ", dtype_name(sample), " like the other tensors");
   }
 }
 
@@ -163,12 +158,15 @@ void validate_rank(const char *operation, const char *name, int64_t rank, int si
                     ", expected a rank of the group, from 0 to ", size - 1);
 }
 
-const char *Request::name() const {
-#define TCCL_NAME(NAME, name) #name,
-  static constexpr std::array kNames{TCCL_COLLECTIVES(TCCL_NAME)};
-#undef TCCL_NAME
-  return kNames.at(collective);
+tccl_collective collective_named(std::string_view name) {
+  return static_cast<tccl_collective>(std::ranges::find(kNames, name) - kNames.begin());
 }
+
+std::string dtype_name(const at::Tensor &tensor) {
+  return c10::str("torch.", c10::getDtypeNames(tensor.scalar_type()).first);
+}
+
+const char *Request::name() const { return kNames.at(collective); }
 
 bool Request::is_in_place() const {
   if (out_of_place) return false;

@@ -1,9 +1,9 @@
-// A collective as the caller put it, and the checks on its arguments.
+// A collective or a message as the caller put it, and the checks on its arguments.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "tccl.h"
+#include "csrc/include/tccl.h"
 
 namespace tccl {
 
@@ -40,11 +40,25 @@ struct Request {
   void validate(int rank, int size);
 };
 
-// The part of those checks that a message needs too.
+struct Message {
+  std::vector<at::Tensor> tensors;  // one, if it is valid
+  bool send = false;
+  std::optional<int> peer;  // a receive may be from any
+  int tag = 0;
+
+  const char *name() const { return send ? "send" : "recv"; }
+  const at::Tensor &tensor() const { return tensors.front(); }
+  Operand operand() const { return {.name = "tensor", .tensors = tensors}; }
+};
+
+// An unknown name gives the count of names, which the core refuses.
+tccl_collective collective_named(std::string_view name);
+// As Python prints it: "torch.float32".
+std::string dtype_name(const at::Tensor &tensor);
+
+// The checks that messages and operators share with collectives.
 void validate_operand(const char *operation, const Operand &operand, bool written, int size);
 void validate_like(const char *operation, const Operand &operand, const at::Tensor &sample);
-// A delegate would write past a lazy conjugation or negation.
-void validate_for_delegate(const char *operation, const Operand &output);
 void validate_rank(const char *operation, const char *name, int64_t rank, int size);
 
 }  // namespace tccl

@@ -1,4 +1,4 @@
-#include "store.h"
+#include "csrc/torch/store.h"
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>

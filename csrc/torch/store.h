@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "tccl.h"
+#include "csrc/include/tccl.h"
 
 namespace tccl {
 

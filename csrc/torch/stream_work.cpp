@@ -1,21 +1,17 @@
-#include "stream_work.h"
+#include "csrc/torch/stream_work.h"
 
 #include <c10/core/StreamGuard.h>
 
 #include <list>
-#include <thread>
 
-#include "gpu.h"
-#include "interpreter.h"
+#include "csrc/torch/interpreter.h"
 
 namespace tccl {
 namespace {
 
-constexpr std::chrono::microseconds kPollInterval{20};
-
 struct DroppedWork {
-  StreamWork::Ending ending;
-  std::vector<c10::Storage> held;
+  StreamWork::EndEvent end;
+  Storages held;
 };
 
 struct DroppedWorks {
@@ -29,29 +25,26 @@ DroppedWorks &dropped_works() {
   return *dropped;
 }
 
-void keep_until(StreamWork::Ending ending, std::vector<c10::Storage> held) {
+void keep_until(StreamWork::EndEvent end, Storages held) {
   DroppedWorks &dropped = dropped_works();
   const std::scoped_lock lock(dropped.mutex);
-  auto &works = dropped.by_stream[ending.stream.id()];
-  works.push_back({.ending = std::move(ending), .held = std::move(held)});
+  auto &works = dropped.by_stream[end.stream.id()];
+  works.push_back({.end = std::move(end), .held = std::move(held)});
   dropped.any = true;
-}
-
-void hold(const Tensors &tensors, std::vector<c10::Storage> &held) {
-  for (const at::Tensor &tensor : tensors) {
-    if (tensor.defined() && tensor.is_cuda()) held.push_back(tensor.storage());
-  }
-}
-
-bool true_or_sleep(bool condition) {
-  if (!condition) std::this_thread::sleep_for(kPollInterval);
-  return condition;
 }
 
 }  // namespace
 
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+void hold(at::TensorList tensors, Storages &held) {
+  for (const at::Tensor &tensor : tensors) {
+    if (!tensor.defined() || !tensor.is_cuda()) continue;
+    const c10::StorageImpl *last = held.empty() ? nullptr : held.back().unsafeGetStorageImpl();
+    if (tensor.storage().unsafeGetStorageImpl() != last) held.push_back(tensor.storage());
+  }
 }
 
 void release_dropped_tensors() {
@@ -61,7 +54,7 @@ void release_dropped_tensors() {
   const std::scoped_lock lock(dropped.mutex);
   bool any_left = false;
   for (auto &[stream, works] : dropped.by_stream) {
-    while (!works.empty() && works.front().ending.has_come()) {
+    while (!works.empty() && works.front().end.has_happened()) {
       ended.splice(ended.end(), works, works.begin());
     }
     any_left = any_left || !works.empty();
@@ -69,55 +62,76 @@ void release_dropped_tensors() {
   dropped.any = any_left;
 }
 
-SideStreams::~SideStreams() {
-  for (const auto &[lane, stream] : by_lane_) gpu::give_back(stream, high_priority_);
+std::shared_ptr<SideStream> SideStreams::get(c10::Device device, int key) {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<SideStream> &side = by_key_[key];
+  if (!side) side = std::make_shared<SideStream>(device, high_priority_);
+  lock.unlock();
+  const std::scoped_lock side_lock(side->mutex);
+  if (side->last != nullptr) side->last->ensure_future();
+  return side;
 }
 
-c10::Stream SideStreams::get(c10::Device device, int lane) {
-  const std::scoped_lock lock(mutex_);
-  if (!by_lane_.contains(lane)) by_lane_.emplace(lane, gpu::borrow_stream(device, high_priority_));
-  return by_lane_.at(lane);
-}
-
-bool StreamWork::Ending::has_come() const {
+bool StreamWork::EndEvent::has_happened() const {
   return captured ? !gpu::is_capturing(stream) : gpu::has_happened(event);
 }
 
-StreamWork::StreamWork(std::shared_ptr<Group> group, c10::Stream side, const Tensors &used,
-                       c10::function_ref<Tensors()> enqueue)
+StreamWork::StreamWork(std::shared_ptr<Group> group, std::shared_ptr<SideStream> side,
+                       Storages held, c10::function_ref<Tensors()> enqueue)
     : group_(std::move(group)),
-      ending_{.stream = side},
-      caller_(current_stream(side.device())),
-      future_(make_future(side.device())) {
-  const c10::Stream caller = caller_;
-  held_.reserve(used.size() + 1);
-  hold(used, held_);
-  ending_.captured = gpu::is_capturing(caller);
-  if (ending_.captured) forked_from_ = gpu::capture_frontier(caller);
-  ending_.event.record(caller);
-  ending_.event.block(side);
-  const c10::StreamGuard on_side(side);
+      side_(std::move(side)),
+      end_{.stream = side_->stream},
+      caller_(current_stream(side_->stream.device())),
+      held_(std::move(held)) {
+  end_.captured = gpu::is_capturing(caller_);
+  if (end_.captured) forked_from_ = gpu::capture_frontier(caller_);
+  end_.event.record(caller_);
+  end_.event.block(side_->stream);
+  const c10::StreamGuard on_side(side_->stream);
   try {
     outputs_ = enqueue();
   } catch (const std::exception &) {
     // Nobody will wait for what was enqueued, and a capture needs its side streams rejoined.
-    ending_.event.record(side);
-    ending_.event.block(caller);
+    end_.event.record(side_->stream);
+    end_.event.block(caller_);
     throw;
   }
-  ending_.event.record(side);
+  end_.event.record(side_->stream);
   if (outputs_.size() == 1) hold(outputs_, held_);  // which may be a temporary
-  future_->markCompleted(outputs_);
+  const std::scoped_lock lock(side_->mutex);
+  if (end_.captured) ensure_future();  // its event must be in the same capture
+  if (side_->last != nullptr) side_->last->ensure_future();  // another thread's may be new
+  side_->last = this;
 }
 
 StreamWork::~StreamWork() {
-  if (held_.empty() || group_->is_inherited()) return;
-  keep_until(std::move(ending_), std::move(held_));
+  if (group_->is_inherited()) return;
+  std::unique_lock lock(side_->mutex);
+  if (side_->last == this) side_->last = nullptr;
+  lock.unlock();
+  if (!held_.empty()) keep_until(std::move(end_), std::move(held_));
+}
+
+// A future records an event of its own, and few callers want one. So it is made when asked for, or
+// before anything else follows this work on its stream. The caller holds that stream's mutex.
+void StreamWork::ensure_future() {
+  if (future_) return;
+  const c10::StreamGuard on_side(side_->stream);
+  FuturePtr future = make_future(side_->stream.device());
+  future->markCompleted(outputs_);
+  future_ = std::move(future);
+}
+
+FuturePtr StreamWork::getFuture() {
+  group_->require_own();
+  const std::scoped_lock lock(side_->mutex);
+  ensure_future();
+  return future_;
 }
 
 bool StreamWork::isCompleted() {
   group_->require_own();
-  return ending_.has_come();
+  return end_.has_happened();
 }
 
 // The work already follows the nodes that it forked from. Were they kept, each of a run of calls
@@ -127,32 +141,32 @@ void StreamWork::rejoin(c10::Stream caller) {
       forked_from_ == gpu::capture_frontier(caller)) {
     gpu::clear_capture_frontier(caller);
   }
-  ending_.event.block(caller);
+  end_.event.block(caller);
 }
 
 void StreamWork::synchronize() {
   group_->require_own();
   // An event cannot be waited for across the start or the end of a capture.
-  const c10::Stream caller = current_stream(ending_.stream.device());
-  const bool near_capture = ending_.captured || gpu::is_capturing(caller);
-  if (!near_capture || !ending_.has_come()) rejoin(caller);
+  const c10::Stream caller = current_stream(end_.stream.device());
+  const bool near_capture = end_.captured || gpu::is_capturing(caller);
+  if (!near_capture || !end_.has_happened()) rejoin(caller);
   forget(*this);
   std::unique_lock lock(mutex_);
-  std::vector<c10::Storage> held = std::exchange(held_, {});
+  Storages held = std::exchange(held_, {});
   lock.unlock();
   // Only this stream has waited. Memory of its own can be reused at once, which keeps peak memory
   // independent of timing; any other must wait for the stream.
-  std::erase_if(held, [&](const auto &storage) { return gpu::try_record_stream(storage, caller); });
+  const auto recorded = [&](const auto &memory) { return gpu::try_record_stream(memory, caller); };
+  held.erase(std::ranges::remove_if(held, recorded).begin(), held.end());
   if (held.empty() || caller == caller_) return;
-  Ending waited = {.stream = caller, .captured = gpu::is_capturing(caller)};
+  EndEvent waited = {.stream = caller, .captured = gpu::is_capturing(caller)};
   waited.event.record(caller);
   keep_until(std::move(waited), std::move(held));
 }
 
 bool StreamWork::wait(std::chrono::milliseconds timeout) {
-  if (timeout != kNoTimeout && !ending_.captured) {
-    const bool ended =
-        interpreter::wait_until([&] { return true_or_sleep(isCompleted()); }, timeout);
+  if (timeout != kNoTimeout && !end_.captured) {
+    const bool ended = interpreter::wait_until([&] { return isCompleted(); }, timeout);
     group_->throw_if_failed();
     if (!ended) throw_wait_timeout(timeout);
   }

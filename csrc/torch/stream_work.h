@@ -4,9 +4,9 @@
 
 #include <map>
 
-#include "gpu.h"
-#include "group.h"
-#include "work.h"
+#include "csrc/torch/gpu.h"
+#include "csrc/torch/group.h"
+#include "csrc/torch/work.h"
 
 namespace tccl {
 
@@ -15,34 +15,49 @@ c10::Stream current_stream(c10::Device device);
 // Lets go of the memory of dropped Works whose kernels have ended since. Cheap if there are none.
 void release_dropped_tensors();
 
-// A group's side streams, by lane. What waits for a peer in one lane holds up no other.
+using Storages = c10::SmallVector<c10::Storage, 2>;
+// Adds the memory of those tensors that are on a GPU.
+void hold(at::TensorList tensors, Storages &held);
+
+class StreamWork;
+
+// A borrowed stream, which its group shares with the Works on it.
+struct SideStream {
+  SideStream(c10::Device device, bool high_priority)
+      : stream(gpu::borrow_stream(device, high_priority)), high_priority(high_priority) {}
+  ~SideStream() { gpu::give_back(stream, high_priority); }
+
+  c10::Stream stream;
+  bool high_priority;
+  std::mutex mutex;            // for `last`, and the futures of all its Works
+  StreamWork *last = nullptr;  // the only one that may have no future yet
+};
+
+// A group's side streams, by key. What waits for a peer on one holds up no other.
 class SideStreams {
  public:
   static constexpr int kCollectives = -1;
-  static int lane_of(int peer, bool send) { return (2 * peer) + (send ? 1 : 0); }
+  static int key_of(int peer, bool send) { return (2 * peer) + (send ? 1 : 0); }
 
-  explicit SideStreams(bool high_priority) : high_priority_(high_priority) {}
-  SideStreams(const SideStreams &) = delete;
-  SideStreams &operator=(const SideStreams &) = delete;
-  ~SideStreams();
+  explicit SideStreams(const Group &group)
+      : high_priority_(tccl_group_option(group.core().get(), "high_priority") == 1) {}
 
-  c10::Stream get(c10::Device device, int lane);
+  // Call it anew before enqueueing anything on the stream.
+  std::shared_ptr<SideStream> get(c10::Device device, int key);
 
  private:
   bool high_priority_;
   std::mutex mutex_;
-  std::map<int, c10::Stream> by_lane_;
+  std::map<int, std::shared_ptr<SideStream>> by_key_;
 };
 
 // The Work of operations on a side stream.
 class StreamWork final : public c10d::Work {
  public:
   // Runs `enqueue` with `side` as the current stream, after the work so far on the caller's. It
-  // returns the result. The memory of that and of `used` is not reused before the kernels end.
-  StreamWork(std::shared_ptr<Group> group, c10::Stream side, const Tensors &used,
+  // returns the result. The memory of that and `held` is not reused before the kernels end.
+  StreamWork(std::shared_ptr<Group> group, std::shared_ptr<SideStream> side, Storages held,
              c10::function_ref<Tensors()> enqueue);
-  StreamWork(const StreamWork &) = delete;
-  StreamWork &operator=(const StreamWork &) = delete;
   ~StreamWork() override;
 
   bool isCompleted() override;
@@ -53,25 +68,29 @@ class StreamWork final : public c10d::Work {
   void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override { group_->abort(); }
-  FuturePtr getFuture() override { return future_; }
+  FuturePtr getFuture() override;
 
-  struct Ending {
+  struct EndEvent {
     c10::Stream stream;
     c10::Event event{c10::kCUDA};
     bool captured = false;
 
     // Captured operations count as ended with their capture; their event cannot be queried.
-    bool has_come() const;
+    bool has_happened() const;
   };
 
  private:
+  friend SideStreams;
+
   void rejoin(c10::Stream caller);
+  void ensure_future();
 
   std::shared_ptr<Group> group_;
-  Ending ending_;
+  std::shared_ptr<SideStream> side_;
+  EndEvent end_;
   gpu::Nodes forked_from_;  // in a capture
   c10::Stream caller_;
-  std::vector<c10::Storage> held_;  // until the first wait
+  Storages held_;  // until the first wait
   Tensors outputs_;
   FuturePtr future_;
 };

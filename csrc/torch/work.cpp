@@ -1,4 +1,4 @@
-#include "work.h"
+#include "csrc/torch/work.h"
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -8,7 +8,7 @@ namespace {
 
 class JoinedWork final : public c10d::Work {
  public:
-  JoinedWork(std::vector<WorkPtr> parts, c10::Device device)
+  JoinedWork(Works parts, c10::Device device)
       : Work(-1, c10d::OpType::COALESCED), parts_(std::move(parts)), device_(device) {}
 
   bool isCompleted() override {
@@ -44,7 +44,7 @@ class JoinedWork final : public c10d::Work {
   }
 
  private:
-  std::vector<WorkPtr> parts_;
+  Works parts_;
   c10::Device device_;
   size_t waited_ = 0;
 };
@@ -67,7 +67,7 @@ void throw_wait_timeout(std::chrono::milliseconds timeout) {
                                              " ms; the call itself goes on"));
 }
 
-WorkPtr join(std::vector<WorkPtr> works, c10::Device device) {
+WorkPtr join(Works works, c10::Device device) {
   std::erase_if(works, [](const WorkPtr &work) { return !work; });
   if (works.size() == 1) return works.front();
   return c10::make_intrusive<JoinedWork>(std::move(works), device);

@@ -7,6 +7,7 @@ namespace tccl {
 
 using Tensors = std::vector<at::Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using Works = std::vector<WorkPtr>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
 // An unfinished future of a tensor list, on `device`.
@@ -18,6 +19,6 @@ void forget(c10d::Work &work);
 [[noreturn]] void throw_wait_timeout(std::chrono::milliseconds timeout);
 
 // One work for several on `device`, any of which may be null.
-WorkPtr join(std::vector<WorkPtr> works, c10::Device device);
+WorkPtr join(Works works, c10::Device device);
 
 }  // namespace tccl

@@ -1,14 +1,15 @@
-#include "tuning_bindings.h"
-
+// Tunings and plans, for tccl.tuning and the tools.
 #include <algorithm>
 #include <array>
+
+#include "csrc/torch/python/bindings.h"
 
 namespace tccl {
 namespace {
 
 #define TCCL_NAME_OF(NAME, name) std::string_view(#name),
-constexpr std::array kCollectiveNames = {TCCL_COLLECTIVES(TCCL_NAME_OF)};
 constexpr std::array kRouteNames = {TCCL_ROUTES(TCCL_NAME_OF)};
+#undef TCCL_NAME_OF
 
 tccl_route route_named(std::string_view name) {
   return static_cast<tccl_route>(std::ranges::find(kRouteNames, name) - kRouteNames.begin());
@@ -39,15 +40,15 @@ std::shared_ptr<Tuning> make_tuning(const std::string &source, const std::string
 
 py::dict tuning_of(const Backend &backend) {
   const Group::Core core = backend.core();
-  py::dict sides;
+  py::dict engines;
   for (const int device : {TCCL_HOST, 0}) {
     tccl_tuning_state state = {};
     if (!tccl_group_tuning(core.get(), device, &state)) continue;
-    sides[device == TCCL_HOST ? "cpu" : "cuda"] =
+    engines[device == TCCL_HOST ? "cpu" : "cuda"] =
         py::dict(py::arg("hardware") = state.hardware, py::arg("file") = state.source,
                  py::arg("refusal") = state.refusal);
   }
-  return sides;
+  return engines;
 }
 
 void pin(const Backend &backend, const std::optional<ConfigurationFields> &fields) {
@@ -91,11 +92,6 @@ py::tuple plan(const std::string &collective, int ranks, int rank, int root, uin
 }
 
 }  // namespace
-
-tccl_collective collective_named(std::string_view name) {
-  return static_cast<tccl_collective>(std::ranges::find(kCollectiveNames, name) -
-                                      kCollectiveNames.begin());
-}
 
 void bind_tuning(py::module_ &module, BackendClass &backend) {
   py::class_<Tuning, std::shared_ptr<Tuning>>(module, "Tuning").def(py::init(&make_tuning));

@@ -1,8 +1,8 @@
-#include "pacing_bindings.h"
-
+// Calls that run window by window beside a GEMM, for tccl.overlap.
 #include <c10/core/DeviceGuard.h>
 
-#include "gpu.h"
+#include "csrc/torch/gpu.h"
+#include "csrc/torch/python/bindings.h"
 
 namespace tccl {
 namespace {
@@ -35,7 +35,7 @@ void run_paced(Backend &backend, const std::string &name, const at::Tensor &outp
 
 using Measurement = std::tuple<const char *, int, uint64_t, double>;
 
-// SMs, whether ranks share a GPU, and the tuning's direct calls. Nothing if the side is handed on.
+// SMs, whether ranks share a GPU, and the tuning's direct calls. Nothing if handed on.
 std::optional<std::tuple<int, bool, std::vector<Measurement>>> survey(Backend &backend,
                                                                       c10::Device device) {
   const c10::DeviceGuard on_device(device);
@@ -55,10 +55,9 @@ std::optional<std::tuple<int, bool, std::vector<Measurement>>> survey(Backend &b
 }  // namespace
 
 void bind_pacing(const py::module_ &module, BackendClass &backend) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
   module.attr("MAX_WINDOWS") = TCCL_MAX_WINDOWS;
-  backend.def("run_paced", run_paced, without_gil)
-      .def("survey", survey, without_gil)
+  backend.def("run_paced", run_paced, WithoutGil())
+      .def("survey", survey, WithoutGil())
       .def("option",
            [](const Backend &self, const std::string &name) {
              return tccl_group_option(self.core().get(), name.c_str());

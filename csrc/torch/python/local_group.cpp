@@ -1,11 +1,7 @@
-#include "local_group.h"
-
-#include <deque>
-
-#include "call.h"
-#include "gpu.h"
-#include "stream_work.h"
-#include "tuning_bindings.h"
+// All ranks in one process, for tccl.LocalGroup.
+#include "csrc/torch/call.h"
+#include "csrc/torch/gpu.h"
+#include "csrc/torch/python/bindings.h"
 
 namespace tccl {
 namespace {
@@ -22,7 +18,7 @@ class LocalGroup {
   LocalGroup(std::vector<c10::Device> devices, const Options &options)
       : devices_(std::move(devices)),
         group_(Group::create(devices_, options)),
-        side_streams_(tccl_group_option(group_->core().get(), "high_priority") == 1) {
+        side_streams_(*group_) {
     if (devices_.front().is_cuda()) gpu::open_to_each_other(devices_);
   }
 
@@ -31,9 +27,7 @@ class LocalGroup {
            const std::optional<c10d::ReduceOp> &op, int64_t root) {
     const Group::Core core = group_->core();
     group_->throw_if_failed();
-    std::deque<Call> calls;
-    std::vector<tccl_call> views;
-    views.reserve(devices_.size());
+    Calls calls;
     for (int rank = 0; rank < size(); ++rank) {
       const bool in_place = inputs.empty();
       const Operand output = {.name = in_place ? "a tensor" : "an output",
@@ -45,14 +39,12 @@ class LocalGroup {
           .op = op ? &*op : nullptr,
           .root = root};
       validate(request, rank, outputs.front());
-      views.push_back(*calls.emplace_back(tccl_local_rank(group_->local(), rank), request).get());
-      calls.back().copy_in();
+      calls.emplace_back(tccl_local_rank(group_->local(), rank), request).copy_in();
     }
-    const tccl_status status = devices_.front().is_cuda()
-                                   ? launch(views)
-                                   : tccl_local_call(group_->local(), views.data(), nullptr);
-    check(status);
-    for (const Call &call : calls) call.output().copy_back();
+    const auto views = views_of(calls);
+    check(devices_.front().is_cuda() ? launch(views.data())
+                                     : tccl_local_call(group_->local(), views.data(), nullptr));
+    std::ranges::for_each(calls, &Call::copy_back);
   }
 
   std::map<std::string, uint64_t> counters(int rank) const {
@@ -74,9 +66,8 @@ class LocalGroup {
   void validate(Request &request, int rank, const at::Tensor &first) const {
     request.validate(rank, size());
     TORCH_CHECK_TYPE(request.sample().dtype() == first.dtype(), "tccl ", request.name(), ": rank ",
-                     rank, " has dtype torch.",
-                     c10::getDtypeNames(request.sample().scalar_type()).first, ", expected torch.",
-                     c10::getDtypeNames(first.scalar_type()).first);
+                     rank, " has dtype ", dtype_name(request.sample()), ", expected ",
+                     dtype_name(first));
     TORCH_CHECK_VALUE(request.sample().device() == devices_[rank], "tccl ", request.name(),
                       ": the tensor of rank ", rank, " is on device ", request.sample().device(),
                       ", expected ", devices_[rank]);
@@ -85,17 +76,17 @@ class LocalGroup {
 
   // Ranks wait for each other, so those that share a GPU cannot share its current stream. No stream
   // is rejoined before all ranks have been launched.
-  tccl_status launch(const std::vector<tccl_call> &calls) {
+  tccl_status launch(const tccl_call *calls) {
     std::vector<c10::Stream> streams;
     std::vector<void *> handles;
     for (int rank = 0; rank < size(); ++rank) {
       const c10::Device device = devices_[rank];
       const bool shares = std::ranges::count(devices_, device) > 1;
-      streams.push_back(shares ? side_streams_.get(device, rank) : current_stream(device));
+      streams.push_back(shares ? side_streams_.get(device, rank)->stream : current_stream(device));
       handles.push_back(gpu::handle(streams.back()));
       order(current_stream(device), streams.back());
     }
-    const tccl_status status = tccl_local_call(group_->local(), calls.data(), handles.data());
+    const tccl_status status = tccl_local_call(group_->local(), calls, handles.data());
     for (const c10::Stream stream : streams) order(stream, current_stream(stream.device()));
     return status;
   }
@@ -108,15 +99,14 @@ class LocalGroup {
 }  // namespace
 
 void bind_local_group(const py::module_ &module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<LocalGroup>(module, "LocalGroup")
       .def(py::init([](std::vector<c10::Device> devices, const Options &options) {
         const py::gil_scoped_release release;
         return std::make_unique<LocalGroup>(std::move(devices), options);
       }))
-      .def("run", &LocalGroup::run, without_gil)
-      .def("counters", &LocalGroup::counters, without_gil)
-      .def("close", &LocalGroup::close, without_gil);
+      .def("run", &LocalGroup::run, WithoutGil())
+      .def("counters", &LocalGroup::counters, WithoutGil())
+      .def("close", &LocalGroup::close, WithoutGil());
 }
 
 }  // namespace tccl

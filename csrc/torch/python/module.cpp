@@ -1,21 +1,13 @@
 // The Python module tccl._C. Its types are in tccl/_C.pyi.
 #include <pybind11/chrono.h>
-#include <torch/csrc/utils/pybind.h>
 
-#include "backend.h"
-#include "callbacks.h"
-#include "gpu.h"
-#include "interpreter.h"
-#include "lazy_outputs.h"
-#include "local_group.h"
-#include "pacing_bindings.h"
-#include "tuning_bindings.h"
+#include "csrc/torch/callbacks.h"
+#include "csrc/torch/gpu.h"
+#include "csrc/torch/interpreter.h"
+#include "csrc/torch/python/bindings.h"
 
 namespace tccl {
 namespace {
-
-using OptionsPtr = c10::intrusive_ptr<Options>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 OptionsPtr make_options(const py::kwargs &settings) {
   auto options = c10::make_intrusive<Options>();
@@ -63,6 +55,14 @@ void bind_options(py::module_ &module) {
   });
 }
 
+std::vector<std::string> history_of(const Backend &backend) {
+  std::vector<std::string> all;
+  tccl_group_history(backend.core().get(), &all, [](void *context, const char *description) {
+    static_cast<decltype(all) *>(context)->emplace_back(description);
+  });
+  return all;
+}
+
 void bind_backend(py::module_ &module) {
   BackendClass backend(module, "Backend");
   bind_tuning(module, backend);
@@ -79,8 +79,10 @@ void bind_backend(py::module_ &module) {
       .def("get_error", &Backend::getError, WithoutGil())
       .def("_set_default_timeout", &Backend::setTimeout, WithoutGil())
       .def("set_suspended", &Backend::set_suspended, WithoutGil())
-      .def("counters", &Backend::counters, WithoutGil())
-      .def("history", &Backend::history, WithoutGil())
+      .def(
+          "counters", [](const Backend &self) { return counters_of(self.core().get()); },
+          WithoutGil())
+      .def("history", history_of, WithoutGil())
       .def("handed_on_because", &Backend::handed_on_because, WithoutGil());
 }
 
@@ -104,7 +106,6 @@ void close_all(bool patient) {
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");  // binds the base classes
   tccl::interpreter::prepare();
-  tccl::keep_lazy_outputs();
   tccl::bind_options(module);
   tccl::bind_backend(module);
   tccl::bind_local_group(module);
