@@ -58,7 +58,7 @@ bench: build
 	$(IN_VENV) pytest benchmarks
 
 lint: lint-python lint-core lint-shim
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 
 lint-python: build
 	$(BIN)/ruff check
@@ -76,10 +76,10 @@ lint-shim: build
 
 format: $(VENV)/installed
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(C_SOURCES)
+	@$(BIN)/clang-format -i $(C_SOURCES)
 
 docs: build
 	$(BIN)/python -m tccl.tools.options_page > docs/options.md
 
 clean:
-	rm -rf build tccl/*.so tccl/torch_version.txt
+	rm -rf build tccl/*.so* tccl/torch_version.txt

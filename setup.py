@@ -62,7 +62,7 @@ class Build(BuildExtension):
         subprocess.run(make if CUDA else [*make, "CUDA=0"], check=True)
         super().run()
         package = Path(self.get_ext_fullpath("tccl._C")).parent
-        self.copy_file(str(CORE / "libtccl.so"), str(package))
+        self.copy_file(str((CORE / "libtccl.so").resolve()), str(package))
         (package / "torch_version.txt").write_text(f"{torch.__version__}\n")
         (BUILD / "compile_flags.txt").write_text("\n".join(compile_flags()) + "\n")
 

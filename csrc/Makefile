@@ -20,9 +20,9 @@ CFLAGS ?= -O3
 CUDA_LANGUAGE := -std=c++17 -I. -I$(ROOT)
 NVCCFLAGS ?= -O3
 
-HOST_SOURCES := $(wildcard base/*.c plan/*.c engine/cpu/*.c memory/*.c group/*.c group/host/*.c)
-ABSENT := group/cuda/absent.c
-CUDA_SOURCES := $(filter-out $(ABSENT),$(wildcard memory/cuda/*.c group/cuda/*.c))
+HOST_SOURCES := $(wildcard $(addsuffix /*.c,base plan bootstrap memory engine engine/cpu comm))
+ABSENT := engine/cuda/absent.c
+CUDA_SOURCES := $(filter-out $(ABSENT),$(wildcard memory/cuda/*.c engine/cuda/*.c))
 KERNELS := $(notdir $(basename $(wildcard $(ROOT)/kernels/*.cu)))
 
 ifeq ($(CUDA),1)
@@ -37,13 +37,17 @@ endif
 COMPILE_KERNEL = $(NVCC) $(CUDA_LANGUAGE) $(NVCCFLAGS) -arch=sm_90 -fmad=false -MMD -MP -MT $@ \
 	-MF $(basename $@).d
 
+# Its number rises when a program that was linked before would no longer run.
+SONAME := libtccl.so.0
+
 .PHONY: library install ptx
 library: $(BUILD)/libtccl.so
 
 VERSION = $(shell sed -n 's/.*define TCCL_VERSION "\(.*\)"/\1/p' include/tccl.h)
 
 install: library
-	install -D -t "$(DESTDIR)$(PREFIX)/lib" $(BUILD)/libtccl.so
+	install -D -t "$(DESTDIR)$(PREFIX)/lib" $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) "$(DESTDIR)$(PREFIX)/lib/libtccl.so"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/tccl.h
 	sed 's/@VERSION@/$(VERSION)/' tccl.pc.in >$(BUILD)/tccl.pc
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/pkgconfig" $(BUILD)/tccl.pc
@@ -54,8 +58,11 @@ $(BUILD)/cuda-$(CUDA).stamp:
 	@rm -f $(BUILD)/cuda-*.stamp
 	@touch $@
 
-$(BUILD)/libtccl.so: $(addprefix $(BUILD)/,$(OBJECTS)) $(BUILD)/cuda-$(CUDA).stamp
-	$(CXX) -shared -pthread -Wl,-soname,libtccl.so,-z,defs,-z,nodelete,--exclude-libs,ALL,--as-needed \
+$(BUILD)/libtccl.so: $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) $@
+
+$(BUILD)/$(SONAME): $(addprefix $(BUILD)/,$(OBJECTS)) $(BUILD)/cuda-$(CUDA).stamp
+	$(CXX) -shared -pthread -Wl,-soname,$(SONAME),-z,defs,-z,nodelete,--exclude-libs,ALL,--as-needed \
 		$(LDFLAGS) $(filter %.o,$^) $(LIBRARIES) -lm -o $@
 ifneq ($(CUDA),1)
 	@echo "tccl: built the CPU engine alone, without a CUDA toolkit"

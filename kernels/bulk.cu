@@ -1,29 +1,77 @@
-/* The kernels of direct and staged calls. */
-#include "kernels/bulk.cuh"
+/* The kernels of the bulk algorithms, and the gate. */
+#include "kernels/entries.cuh"
+#include "kernels/move.cuh"
 
-__global__ void __launch_bounds__(MOVER_THREADS, 1)
-    tccl_bulk(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks,
-              TCCL_PARAMETER(tccl_program) direct, TCCL_PARAMETER(tccl_program) staged) {
-  __shared__ tccl_cta cta;
-  Ring ring = open_ring(&launch.site);
-  const tccl_program *programs = share_programs({&direct, &staged});
-  tccl_run_bulk(&launch, &blocks, &programs[0], &programs[1], nullptr, nullptr,
-                ptx::in_register(&cta), &ring, blockIdx.x);
+#include "device/transfer.h"
+
+using tccl_pipeline = Pipeline;
+
+TCCL_INLINE void tccl_drain(Pipeline *pipeline) { drain_pipeline(*pipeline); }
+
+TCCL_INLINE void tccl_move(const tccl_launch *launch, const tccl_cta *cta, Pipeline *pipeline,
+                           const tccl_transfer *transfer, tccl_operation operation) {
+  const tccl_entry *entry = transfer->entry;
+  bool has_address = lane_index() < entry->sources + entry->destinations;
+  Span span = {has_address ? tccl_address(cta, transfer, lane_index()) : nullptr,
+               transfer->bytes,
+               entry->sources,
+               entry->destinations,
+               operation,
+               launch->comm.rank + 1U,
+               launch->arithmetic,
+               cta->factors};
+  move_span(&launch->comm, *pipeline, span);
 }
 
-__global__ void __launch_bounds__(MOVER_THREADS, 1)
-    tccl_bulk_accumulating(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks,
-                           TCCL_PARAMETER(tccl_program) direct, TCCL_PARAMETER(tccl_program) staged,
-                           TCCL_PARAMETER(tccl_program) accumulating) {
+#include "device/bulk_call.h"
+
+template <unsigned count>
+struct Programs {
+  tccl_program all[count];
+};
+
+/* For all threads, before a barrier. Parameters that are indexed at run time are served one address
+ * at a time, which costs a CTA a microsecond for each entry; shared memory serves a warp at once.
+ * The copy is left to the warps that idle while the epoch is claimed. */
+template <unsigned count>
+TCCL_INLINE const tccl_program *share_programs(const tccl_program *parameters) {
+  __shared__ tccl_program programs[count];
+  constexpr unsigned words = sizeof(tccl_program) / sizeof(uint64_t);
+  if (reducing_thread() >= words) return programs;
+  uint64_t copied[count];
+  TCCL_UNROLL
+  for (unsigned p = 0; p < count; p++) {
+    copied[p] = ptx::load_generic((const uint64_t *)&parameters[p] + reducing_thread());
+  }
+  TCCL_UNROLL
+  for (unsigned p = 0; p < count; p++) {
+    memcpy((uint64_t *)&programs[p] + reducing_thread(), &copied[p], sizeof(uint64_t));
+  }
+  return programs;
+}
+
+template <tccl_algorithm algorithm, unsigned count>
+__global__ void __launch_bounds__(PIPELINE_THREADS, 1)
+    tccl_bulk(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks,
+              TCCL_PARAMETER(Programs<count>) programs, TCCL_PARAMETER(tccl_pace) pace) {
   __shared__ tccl_cta cta;
-  Ring ring = open_ring(&launch.site);
-  const tccl_program *programs = share_programs({&direct, &staged, &accumulating});
-  tccl_run_bulk(&launch, &blocks, &programs[0], &programs[1], &programs[2], nullptr,
-                ptx::in_register(&cta), &ring, blockIdx.x);
+  Pipeline pipeline = open_pipeline(&launch.comm);
+  const tccl_program *shared = share_programs<count>(programs.all);
+  tccl_bulk_call call = {algorithm, &launch, &blocks, &pace, shared, ptx::in_register(&cta),
+                         &pipeline};
+  tccl_run_bulk(&call, blockIdx.x);
+}
+
+const void *bulk_kernel(tccl_algorithm algorithm) {
+#define RETURN_KERNEL(NAME, name, count, ...) \
+  if (algorithm == TCCL_ALGORITHM_##NAME)     \
+    return (const void *)tccl_bulk<TCCL_ALGORITHM_##NAME, count>;
+  TCCL_ALGORITHMS(TCCL_SKIP_ROW, RETURN_KERNEL, TCCL_SKIP_ROW)
+  return nullptr;
 }
 
 __global__ void __launch_bounds__(TCCL_WARP)
     tccl_gate(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks) {
   __shared__ tccl_cta cta;
-  tccl_run_gate(&launch, launch.signature.shots ? nullptr : &blocks, &cta);
+  tccl_run_gate(&launch, tccl_is_ll(launch.signature.algorithm) ? nullptr : &blocks, &cta);
 }

@@ -2,7 +2,7 @@
 #ifndef TCCL_KERNELS_KERNELS_H
 #define TCCL_KERNELS_KERNELS_H
 
-#include "engine/launch.h"
+#include "device/launch.h"
 #include "plan/schedule.h"
 
 #ifdef __cplusplus
@@ -17,7 +17,7 @@ tccl_status tccl_hopper_load(unsigned ranks);
 tccl_status tccl_hopper_run(const tccl_launch *launch, const tccl_blocks *blocks,
                             const tccl_extras *extras, const tccl_schedule *schedule, void *stream);
 
-tccl_status tccl_hopper_exchange(const tccl_site *site, const tccl_batch *batch, void *stream);
+tccl_status tccl_hopper_exchange(const tccl_dev_comm *comm, const tccl_batch *batch, void *stream);
 
 #ifdef __cplusplus
 }

@@ -1,49 +1,60 @@
-/* The kernels of an all_reduce's norm: inside a one-shot or two-shot call, or after any other. */
-#include "kernels/one_shot.cuh"
+/* The kernels of an all_reduce's norm: as an LL call's epilogue, or after any other. */
+#include "kernels/ll.cuh"
 
 template <tccl_dtype dtype, unsigned most_ranks>
 TCCL_INLINE uint64_t plain_sum(const tccl_launch *launch, const uint64_t *terms,
                                const double * /*factors*/) {
-  return sum_word<dtype, most_ranks>(launch->site.ranks, terms, 1);
+  return sum_word<dtype, most_ranks>(launch->comm.ranks, terms, 1);
 }
 
-template <tccl_dtype dtype, unsigned shots, unsigned most_ranks>
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned most_ranks>
 __global__ void __launch_bounds__(most_threads(most_ranks), 1)
-    tccl_one_shot_norm(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_waybill) waybill,
-                       TCCL_PARAMETER(tccl_norm_job) norm) {
+    tccl_ll_norm(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_ll_program) program,
+                 TCCL_PARAMETER(tccl_norm_job) norm) {
   __shared__ tccl_cta cta;
-  tccl_run_one_shot(&launch, &waybill, &norm, dtype, ptx::in_register(&cta), blockIdx.x, shots,
-                    most_ranks, plain_sum<dtype, most_ranks>);
+  tccl_run_ll({algorithm, most_ranks, plain_sum<dtype, most_ranks>, true, &launch, &program,
+               ptx::in_register(&cta), blockIdx.x},
+              {&norm, dtype});
 }
 
 template <tccl_dtype dtype>
-__global__ void __launch_bounds__(TCCL_ONE_SHOT_MAX_THREADS, 2)
+__global__ void __launch_bounds__(TCCL_LL_MAX_THREADS, 2)
     tccl_norm_alone(TCCL_PARAMETER(tccl_norm_job) norm) {
   __shared__ float lanes[TCCL_NORM_GROUP];
-  tccl_follow_earlier();
+  tccl_dependent_launch_wait();
   tccl_norm_rows(&norm, dtype, lanes, blockIdx.x, gridDim.x);
 }
 
-template <tccl_dtype dtype, unsigned shots, unsigned most_ranks>
-static NormKernels kernels_of() {
-  return {tccl_one_shot_norm<dtype, shots, most_ranks>, tccl_norm_alone<dtype>,
-          most_threads(most_ranks)};
+const void *norm_kernel(unsigned dtype) {
+  if (dtype == TCCL_BFLOAT16) return (const void *)tccl_norm_alone<TCCL_BFLOAT16>;
+  return dtype == TCCL_FLOAT16 ? (const void *)tccl_norm_alone<TCCL_FLOAT16>
+                               : (const void *)tccl_norm_alone<TCCL_FLOAT32>;
 }
 
-template <tccl_dtype dtype, unsigned shots>
-static NormKernels typed_kernels(unsigned ranks) {
-  if (ranks <= 2) return kernels_of<dtype, shots, fewest_ranks(shots)>();
-  if (ranks <= 4) return kernels_of<dtype, shots, 4>();
-  return ranks <= 8 ? kernels_of<dtype, shots, 8>() : kernels_of<dtype, shots, TCCL_MAX_RANKS>();
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned most_ranks>
+static Kernel kernel_of() {
+  return {(const void *)tccl_ll_norm<dtype, algorithm, most_ranks>, most_threads(most_ranks)};
 }
 
-template <unsigned shots>
-static NormKernels kernels_for(unsigned dtype, unsigned ranks) {
-  if (dtype == TCCL_BFLOAT16) return typed_kernels<TCCL_BFLOAT16, shots>(ranks);
-  return dtype == TCCL_FLOAT16 ? typed_kernels<TCCL_FLOAT16, shots>(ranks)
-                               : typed_kernels<TCCL_FLOAT32, shots>(ranks);
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned fewest>
+static Kernel typed_kernel(unsigned ranks) {
+  if (ranks <= 2) return kernel_of<dtype, algorithm, fewest>();
+  if (ranks <= 4) return kernel_of<dtype, algorithm, 4>();
+  return ranks <= 8 ? kernel_of<dtype, algorithm, 8>()
+                    : kernel_of<dtype, algorithm, TCCL_MAX_RANKS>();
 }
 
-NormKernels norm_kernels(unsigned dtype, unsigned shots, unsigned ranks) {
-  return shots == 2 ? kernels_for<2>(dtype, ranks) : kernels_for<1>(dtype, ranks);
+template <tccl_algorithm algorithm, unsigned fewest>
+static Kernel kernel_for(unsigned dtype, unsigned ranks) {
+  if (dtype == TCCL_BFLOAT16) return typed_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
+  return dtype == TCCL_FLOAT16 ? typed_kernel<TCCL_FLOAT16, algorithm, fewest>(ranks)
+                               : typed_kernel<TCCL_FLOAT32, algorithm, fewest>(ranks);
+}
+
+Kernel ll_norm_kernel(tccl_algorithm algorithm, unsigned dtype, unsigned ranks) {
+#define RETURN_KERNEL(NAME, name, sharded, ...) \
+  if (algorithm == TCCL_ALGORITHM_##NAME)       \
+    return kernel_for<TCCL_ALGORITHM_##NAME, TCCL_FEWEST_RANKS(sharded)>(dtype, ranks);
+  TCCL_ALGORITHMS(RETURN_KERNEL, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
+  return {};
 }

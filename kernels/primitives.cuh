@@ -1,8 +1,8 @@
-/* What the protocol asks of an engine (see engine/protocol/cta.h), for a Hopper CTA. */
+/* What the protocol asks of an engine (see device/cta.h), for a Hopper CTA. */
 #ifndef TCCL_KERNELS_PRIMITIVES_CUH
 #define TCCL_KERNELS_PRIMITIVES_CUH
 
-#include "engine/layout.h"
+#include "device/layout.h"
 #include "kernels/ptx.cuh"
 
 #define TCCL_COLD [[maybe_unused]] static __device__ __noinline__
@@ -20,24 +20,24 @@ TCCL_INLINE unsigned tccl_threads() { return blockDim.x; }
 TCCL_INLINE void tccl_sync() { __syncthreads(); }
 TCCL_INLINE bool tccl_sync_any(bool mine) { return __syncthreads_or(mine) != 0; }
 
-TCCL_INLINE uint32_t tccl_served_ranks(unsigned ranks) {
+TCCL_INLINE uint32_t tccl_first_warp_ranks(unsigned ranks) {
   return threadIdx.x < ranks ? tccl_rank_bit(threadIdx.x) : 0;
 }
 
-TCCL_INLINE uint32_t tccl_aided_ranks(unsigned ranks) {
+TCCL_INLINE uint32_t tccl_last_warp_ranks(unsigned ranks) {
   unsigned rank = threadIdx.x - (blockDim.x - TCCL_WARP);
   return rank < ranks ? tccl_rank_bit(rank) : 0;
 }
 
 /* A kernel may start before the one ahead of it has ended. It touches no memory until this. */
-TCCL_INLINE void tccl_follow_earlier() { ptx::await_earlier_grids(); }
-TCCL_INLINE void tccl_admit_next() { ptx::admit_next_grid(); }
+TCCL_INLINE void tccl_dependent_launch_wait() { ptx::grid_dependency_wait(); }
+TCCL_INLINE void tccl_dependent_launch_trigger() { ptx::launch_dependents(); }
 
 /* For all threads; it waits only for those that serve ranks. */
-TCCL_INLINE void tccl_admit_next_once_served() {
+TCCL_INLINE void tccl_dependent_launch_trigger_once_served() {
   if (threadIdx.x >= TCCL_WARP) return;
   __syncwarp();
-  tccl_admit_next();
+  tccl_dependent_launch_trigger();
 }
 
 TCCL_INLINE uint64_t tccl_load_relaxed(const uint64_t *word) { return ptx::load_relaxed(word); }
@@ -108,18 +108,18 @@ TCCL_INLINE uint32_t tccl_count_published(uint32_t *counter, uint32_t step) {
 
 TCCL_INLINE uint64_t tccl_now_ns() { return ptx::global_time_ns(); }
 
-struct tccl_patience {
+struct tccl_backoff {
   uint32_t polls;
 };
 
 /* True now and then. A wait that has lasted about a millisecond eases off the memory system. */
-TCCL_INLINE bool tccl_pause(tccl_patience *patience, tccl_control * /*own*/) {
+TCCL_INLINE bool tccl_pause(tccl_backoff *backoff, tccl_signal_pad * /*own*/) {
   constexpr uint32_t polls_per_look = 64;
   constexpr uint32_t eager_polls = 4096;
-  if (++patience->polls > eager_polls) __nanosleep(500);
-  return patience->polls % polls_per_look == 0;
+  if (++backoff->polls > eager_polls) __nanosleep(500);
+  return backoff->polls % polls_per_look == 0;
 }
 
-TCCL_INLINE void tccl_wake(tccl_control * /*control*/) {}
+TCCL_INLINE void tccl_wake(tccl_signal_pad * /*control*/) {}
 
 #endif

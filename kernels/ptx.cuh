@@ -45,8 +45,8 @@ TCCL_ON_PAIRS(multiply_pairs, "mul")
 
 /* Programmatic dependent launch */
 
-TCCL_INLINE void await_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-TCCL_INLINE void admit_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+TCCL_INLINE void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TCCL_INLINE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 /* Words that other GPUs and the host see */
 

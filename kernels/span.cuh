@@ -4,20 +4,20 @@
 
 #include "kernels/primitives.cuh"
 
-#include "engine/launch.h"
+#include "device/launch.h"
 
 constexpr unsigned LOADING_WARP = 0;
 constexpr unsigned STORING_WARP = 1;
-constexpr unsigned FIRST_FOLDING_WARP = 2;
-constexpr unsigned FOLDING_WARPS = 16;
-constexpr unsigned FOLDING_THREADS = FOLDING_WARPS * TCCL_WARP;
-constexpr unsigned MOVER_THREADS = (FIRST_FOLDING_WARP + FOLDING_WARPS) * TCCL_WARP;
+constexpr unsigned FIRST_REDUCING_WARP = 2;
+constexpr unsigned REDUCING_WARPS = 16;
+constexpr unsigned REDUCING_THREADS = REDUCING_WARPS * TCCL_WARP;
+constexpr unsigned PIPELINE_THREADS = (FIRST_REDUCING_WARP + REDUCING_WARPS) * TCCL_WARP;
 
 static_assert(2 * TCCL_MAX_RANKS <= TCCL_WARP, "a warp has a lane for each address");
 
 TCCL_INLINE unsigned warp_index() { return threadIdx.x / TCCL_WARP; }
 TCCL_INLINE unsigned lane_index() { return threadIdx.x % TCCL_WARP; }
-TCCL_INLINE unsigned folding_thread() { return threadIdx.x - FIRST_FOLDING_WARP * TCCL_WARP; }
+TCCL_INLINE unsigned reducing_thread() { return threadIdx.x - FIRST_REDUCING_WARP * TCCL_WARP; }
 
 /* Every warp holds a whole span: lane i has address i, sources first. */
 struct Span {
@@ -25,7 +25,7 @@ struct Span {
   uint64_t bytes;
   unsigned sources, destinations;
   tccl_operation operation;
-  unsigned first_source; /* to be loaded; the order of the fold does not depend on it */
+  unsigned first_source; /* to be loaded; the order of the reduce does not depend on it */
   tccl_arithmetic arithmetic;
   const double *factors;
 };

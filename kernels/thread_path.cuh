@@ -1,29 +1,29 @@
-/* What TMA's 16-byte rule excludes: the folding warps move it through their registers. */
+/* What TMA's 16-byte rule excludes: the reducing warps move it through their registers. */
 #ifndef TCCL_KERNELS_THREAD_PATH_CUH
 #define TCCL_KERNELS_THREAD_PATH_CUH
 
-#include "kernels/fold.cuh"
+#include "kernels/reduce.cuh"
 #include "kernels/span.cuh"
 #include "kernels/words.cuh"
 
 constexpr unsigned VECTORS_IN_FLIGHT = 2; /* for each thread */
 constexpr unsigned THREAD_BYTES = VECTORS_IN_FLIGHT * sizeof(uint4);
-constexpr unsigned SWEEP_BYTES = THREAD_BYTES * FOLDING_THREADS;
+constexpr unsigned SWEEP_BYTES = THREAD_BYTES * REDUCING_THREADS;
 
 /* Calls access(part's number, its address) for this thread's parts of a sweep of `bytes`.
  * Neighbouring threads take neighbouring parts, so that a warp writes whole sectors however narrow
  * they are. */
 template <typename Part, typename Access>
 TCCL_INLINE void for_parts(char *address, unsigned bytes, Access access) {
-  Part *first = (Part *)address + folding_thread();
-  int left = (int)(bytes / sizeof(Part)) - (int)folding_thread();
+  Part *first = (Part *)address + reducing_thread();
+  int left = (int)(bytes / sizeof(Part)) - (int)reducing_thread();
   TCCL_UNROLL
   for (unsigned p = 0; p < THREAD_BYTES / sizeof(Part); p++) {
-    if ((int)(p * FOLDING_THREADS) < left) access(p, first + (size_t)p * FOLDING_THREADS);
+    if ((int)(p * REDUCING_THREADS) < left) access(p, first + (size_t)p * REDUCING_THREADS);
   }
 }
 
-/* A part is never narrower than an element, so any parts side by side make a vector to fold. */
+/* A part is never narrower than an element, so any parts side by side make a vector to reduce. */
 TCCL_COLD void move_by_threads(Span span) {
   bool used = lane_index() < span.sources + span.destinations;
   unsigned alignment =
@@ -40,9 +40,9 @@ TCCL_COLD void move_by_threads(Span span) {
         memcpy(table[s], parts, sizeof parts);
       }
     });
-    if (span.operation == TCCL_FOLD) {
-      fold_terms(span.arithmetic, Terms<uint4>{table[0], span.sources, VECTORS_IN_FLIGHT, 0, 1,
-                                               VECTORS_IN_FLIGHT, span.factors});
+    if (span.operation == TCCL_REDUCE_IN_ORDER) {
+      reduce_terms(span.arithmetic, Terms<uint4>{table[0], span.sources, VECTORS_IN_FLIGHT, 0, 1,
+                                                 VECTORS_IN_FLIGHT, span.factors});
     }
     with_widest_part(alignment, [&](auto part) {
       using Part = decltype(part);

@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 
 static _Thread_local tccl_text last_error;
+static _Thread_local bool last_error_is_common;
 
 #define APPEND_ARGUMENTS(text, format)                                                      \
   do {                                                                                      \
@@ -32,8 +33,17 @@ tccl_status tccl_error(tccl_status status, const char *format, ...) {
   tccl_text message = {""};
   APPEND_ARGUMENTS(&message, format);
   last_error = message;
+  last_error_is_common = false;
   return status;
 }
+
+tccl_status tccl_common_error(const char *cause) {
+  tccl_status status = tccl_error(TCCL_FAILED, "%s", cause);
+  last_error_is_common = true;
+  return status;
+}
+
+bool tccl_last_error_is_common(void) { return last_error_is_common; }
 
 tccl_status tccl_system_error(const char *action) {
   char meaning[128];

@@ -23,6 +23,10 @@ void tccl_append_ranks(tccl_text *text, uint32_t ranks);
 /* Sets the last error, which the arguments may quote, and returns `status`. */
 TCCL_PRINTF(2) tccl_status tccl_error(tccl_status status, const char *format, ...);
 
+/* TCCL_FAILED, for a cause that all ranks have, or that is no doing of this one. */
+tccl_status tccl_common_error(const char *cause);
+bool tccl_last_error_is_common(void);
+
 /* TCCL_FAILED, with "`action`: " and errno's meaning. */
 tccl_status tccl_system_error(const char *action);
 

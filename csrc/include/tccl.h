@@ -1,6 +1,6 @@
 /* tccl: collectives between the GPUs, or the CPU processes, of one machine.
  *
- * A group has two sides, one for host memory and one for CUDA memory. On each side all ranks must
+ * A group has two engines, one for host memory and one for CUDA memory. On each all ranks must
  * make the same collective calls in the same order. Every function may be called from any thread.
  * A function that returns a status other than TCCL_OK leaves its message in tccl_last_error().
  * In a forked child, its parent's groups answer TCCL_BAD_ARGUMENT, and ending them does nothing.
@@ -38,7 +38,7 @@ typedef enum tccl_status {
 /* The message of this thread's last status other than TCCL_OK. */
 TCCL_API const char *tccl_last_error(void);
 
-/* Whether this build holds the Hopper engine. */
+/* Whether this build holds the CUDA engine. */
 TCCL_API bool tccl_has_cuda(void);
 
 /* Element types and operators */
@@ -135,7 +135,7 @@ typedef struct tccl_group_config {
    * library thread after `exit_after_s`, or from tccl_group_destroy. Collecting a peer's absence in
    * one group counts for the calls that all groups have taken by then. */
   void (*uncollected)(void *context, const char *message);
-  /* Copied. Each side takes the first that is for its hardware. If the ranks' rows for this group
+  /* Copied. Each engine takes the first that is for its hardware. If the ranks' rows for this group
    * differ, rank 0 says so and all use the built-in defaults. */
   const tccl_tuning *tunings;
   size_t tuning_count;
@@ -159,7 +159,7 @@ TCCL_API void tccl_group_destroy(tccl_group *group);
 /* The same on all ranks, and on no other group. It can name a part of the store for other uses. */
 TCCL_API uint64_t tccl_group_id(const tccl_group *group);
 
-/* Readies the side for `device` (TCCL_HOST or a CUDA index), or says that it is handed on. Every
+/* Readies the engine for `device` (TCCL_HOST or a CUDA index), or says that it is handed on. Every
  * collective needs this first; after the first time it costs a few loads. The first time for a
  * CUDA device it blocks until all ranks have done the same, and cannot be under stream capture:
  * pass the stream that the call will use. A group serves one CUDA device per rank. */
@@ -192,7 +192,7 @@ TCCL_API void tccl_group_abort(tccl_group *group);
 /* Whether this rank has work in flight, or may have because a graph has captured the group. */
 TCCL_API bool tccl_group_busy(tccl_group *group);
 
-/* Blocks until this rank's eager collectives so far have ended on both sides, then checks. */
+/* Blocks until this rank's eager collectives so far have ended on both engines, then checks. */
 TCCL_API tccl_status tccl_group_synchronize(tccl_group *group);
 
 /* Applies to later calls. A captured call keeps the timeout of its capture. */
@@ -203,7 +203,7 @@ TCCL_API int64_t tccl_group_option(const tccl_group *group, const char *name);
 
 /* Give the CUDA workspace back, and take it again. All ranks call each; both block. In between,
  * CUDA calls are TCCL_BAD_ARGUMENT and a replay fails the group. Captured graphs stay valid.
- * Neither does anything to a group that has not opened its CUDA side. While a CUDA message lacks
+ * Neither does anything to a group that has not opened its CUDA engine. While a CUDA message lacks
  * its send or its receive, suspending is TCCL_BAD_ARGUMENT on all ranks. */
 TCCL_API tccl_status tccl_group_suspend(tccl_group *group);
 TCCL_API tccl_status tccl_group_resume(tccl_group *group);
@@ -384,8 +384,8 @@ typedef enum tccl_route {
 
 typedef struct tccl_configuration {
   tccl_route route;        /* in a tuning: ONE_SHOT, TWO_SHOT, DIRECT or TMA */
-  int ctas;                /* a call of shots takes only as many of them as it can fill */
-  int stages, chunk_bytes; /* as the options; ignored for shots */
+  int ctas;                /* an LL call takes only as many of them as it can fill */
+  int stages, chunk_bytes; /* as the options; ignored for LL calls */
 } tccl_configuration;
 
 typedef struct tccl_tuning_row {
@@ -420,7 +420,7 @@ typedef struct tccl_tuning_state {
   uint64_t reserved[4];
 } tccl_tuning_state;
 
-/* False unless the side for `device` is open. */
+/* False unless the engine for `device` is open. */
 TCCL_API bool tccl_group_tuning(const tccl_group *group, int device, tccl_tuning_state *state);
 
 /* For tuners: later calls act as if `configuration` were the only one measured, at their size.

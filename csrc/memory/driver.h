@@ -2,7 +2,7 @@
 #ifndef TCCL_MEMORY_DRIVER_H
 #define TCCL_MEMORY_DRIVER_H
 
-#include "engine/launch.h"
+#include "device/launch.h"
 
 /* Names a whole allocation to another rank. */
 typedef struct tccl_handle {

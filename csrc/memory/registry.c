@@ -83,14 +83,14 @@ static bool reaches(const record *from, uint64_t end) {
   return from && end <= from->range.end;
 }
 
-bool tccl_registry_sight(int device, tccl_range buffer, uint32_t call, tccl_sighting *sighting) {
+bool tccl_registry_look_up(int device, tccl_range buffer, uint32_t call, tccl_lookup *lookup) {
   pthread_mutex_lock(&lock);
   record *first = find_byte(device, buffer.begin);
   bool covered = first && reaches(first, buffer.end);
   if (covered) {
     if (!first->seen) first->first_call = call;
     first->seen = true;
-    *sighting = (tccl_sighting){first->range, first->kind, first->first_call != call};
+    *lookup = (tccl_lookup){first->range, first->kind, first->first_call != call};
   }
   pthread_mutex_unlock(&lock);
   return covered;

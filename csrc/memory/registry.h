@@ -2,16 +2,16 @@
 #ifndef TCCL_MEMORY_REGISTRY_H
 #define TCCL_MEMORY_REGISTRY_H
 
-#include "engine/launch.h"
+#include "device/launch.h"
 
-typedef struct tccl_sighting {
+typedef struct tccl_lookup {
   tccl_range range; /* of the registered range in which the buffer starts */
   tccl_memory_kind kind;
   bool again; /* another call than this one has met that range */
-} tccl_sighting;
+} tccl_lookup;
 
 /* False unless all of the buffer is registered, as one allocation or as adjoining mappings. */
-bool tccl_registry_sight(int device, tccl_range buffer, uint32_t call, tccl_sighting *sighting);
+bool tccl_registry_look_up(int device, tccl_range buffer, uint32_t call, tccl_lookup *lookup);
 
 /* True if that was an allocation. */
 bool tccl_registry_remove(int device, tccl_range range);

@@ -94,19 +94,19 @@ tccl_reason tccl_segment_for(const tccl_segment_request *request, tccl_segment *
   pthread_mutex_unlock(&lock);
   if (found) return TCCL_BECAUSE_MAPPING;
 
-  tccl_sighting sighting;
-  if (!tccl_registry_sight(request->device, request->buffer, request->call, &sighting)) {
+  tccl_lookup lookup;
+  if (!tccl_registry_look_up(request->device, request->buffer, request->call, &lookup)) {
     return TCCL_BECAUSE_UNREGISTERED;
   }
-  if (!sighting.again && !request->captured) return TCCL_BECAUSE_FIRST_USE;
+  if (!lookup.again && !request->captured) return TCCL_BECAUSE_FIRST_USE;
   *segment = (tccl_segment){.driver = request->driver,
                             .device = request->device,
-                            .kind = sighting.kind,
-                            .range = sighting.range,
-                            .first_piece_end = sighting.range.end,
-                            .last_piece_begin = sighting.range.begin,
+                            .kind = lookup.kind,
+                            .range = lookup.range,
+                            .first_piece_end = lookup.range.end,
+                            .last_piece_begin = lookup.range.begin,
                             .live = true};
-  if (sighting.kind == TCCL_MEMORY_MAPPING) {
+  if (lookup.kind == TCCL_MEMORY_MAPPING) {
     if (is_full()) return TCCL_BECAUSE_LIMIT; /* or each call would retain its pieces in vain */
     if (retain_run(request, segment)) return TCCL_BECAUSE_REFUSED;
   }

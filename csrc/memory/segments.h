@@ -17,7 +17,7 @@ typedef struct tccl_segment {
   tccl_range range;
   uint64_t first_piece_end, last_piece_begin; /* an allocation is one piece */
   tccl_pieces pieces; /* of a live run; only the table's own functions may follow them */
-  uint64_t holders;   /* the links that have been offered it, a bit each */
+  uint64_t holders;   /* the processes that have been offered it, a bit each */
   bool live;
 } tccl_segment;
 

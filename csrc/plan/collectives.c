@@ -11,7 +11,7 @@ static void add_copy(tccl_plan *plan, unsigned from, uint64_t input_offset, unsi
 static void add_reduction(const tccl_shape *shape, tccl_plan *plan, uint64_t input_offset,
                           unsigned to, uint64_t bytes) {
   tccl_task task = {.rank = (uint8_t)to,
-                    .operation = shape->reduces ? TCCL_FOLD : TCCL_COPY,
+                    .operation = shape->reduces ? TCCL_REDUCE_IN_ORDER : TCCL_COPY,
                     .phase = TCCL_COMBINE,
                     .source_count = shape->ranks,
                     .bytes = bytes,
@@ -23,7 +23,7 @@ static void add_reduction(const tccl_shape *shape, tccl_plan *plan, uint64_t inp
 }
 
 static tccl_executor plan_barrier(const tccl_shape *shape, tccl_plan *plan) {
-  (void)shape, (void)plan; /* every call is a meeting of all ranks */
+  (void)shape, (void)plan; /* every call is a handshake of all ranks */
   return TCCL_BY_DESTINATION;
 }
 

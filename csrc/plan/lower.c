@@ -64,51 +64,50 @@ static void merge_own_tasks(const tccl_shape *shape, const tccl_plan *plan, tccl
   }
 }
 
-void tccl_lower_one_shot(const tccl_shape *shape, const tccl_plan *plan, tccl_program *program) {
-  merge_own_tasks(shape, plan, program);
+void tccl_lower_ll(const tccl_lowering *of, tccl_program *program) {
+  merge_own_tasks(of->shape, of->plan, program);
 }
 
 /* A shard's result comes back from the rank that its terms were sent to. */
-static void pack_delivery(const tccl_region *ends, tccl_bundles *sent) {
-  for (tccl_bundle *bundle = sent->bundles; bundle < sent->bundles + sent->count; bundle++) {
-    if (bundle->ranks != tccl_rank_bit((unsigned)ends[0].offset)) continue;
-    bundle->output_offset = (uint32_t)ends[1].offset;
+static void pack_delivery(const tccl_region *ends, tccl_ll_entries *sent) {
+  for (tccl_ll_entry *entry = sent->entries; entry < sent->entries + sent->count; entry++) {
+    if (entry->ranks != tccl_rank_bit((unsigned)ends[0].offset)) continue;
+    entry->output_offset = (uint32_t)ends[1].offset;
   }
 }
 
-void tccl_pack_one_shot(const tccl_program *program, tccl_waybill *waybill) {
-  *waybill = (tccl_waybill){0};
+void tccl_pack_ll(const tccl_program *program, tccl_ll_program *packed) {
+  *packed = (tccl_ll_program){0};
   for (unsigned e = 0; e < program->entry_count; e++) {
     const tccl_entry *entry = &program->entries[e];
     if (entry->phase == TCCL_DELIVER) {
-      pack_delivery(&program->regions[entry->first_region], &waybill->sent);
+      pack_delivery(&program->regions[entry->first_region], &packed->sent);
       continue;
     }
     bool sent = entry->phase == TCCL_PREPARE;
-    tccl_bundle bundle = {.bytes = (uint32_t)entry->bytes};
+    tccl_ll_entry added = {.bytes = (uint32_t)entry->bytes};
     for (unsigned r = 0; r < entry->sources + entry->destinations; r++) {
       tccl_region region = program->regions[entry->first_region + r];
-      if (region.buffer == TCCL_INPUT) bundle.input_offset = (uint32_t)region.offset;
-      if (region.buffer == TCCL_OUTPUT) bundle.output_offset = (uint32_t)region.offset;
+      if (region.buffer == TCCL_INPUT) added.input_offset = (uint32_t)region.offset;
+      if (region.buffer == TCCL_OUTPUT) added.output_offset = (uint32_t)region.offset;
       if (sent == (r < entry->sources)) continue;
-      bool arrives = !sent && region.buffer == TCCL_INBOX;
-      bundle.ranks |= tccl_rank_bit(arrives ? (unsigned)region.offset : region.rank);
+      bool arrives = !sent && region.buffer == TCCL_LL_BUFFER;
+      added.ranks |= tccl_rank_bit(arrives ? (unsigned)region.offset : region.rank);
     }
-    tccl_bundles *list = sent ? &waybill->sent : &waybill->received;
-    list->bundles[list->count++] = bundle;
-    if (entry->operation == TCCL_FOLD) waybill->folds = true;
+    tccl_ll_entries *list = sent ? &packed->sent : &packed->received;
+    list->entries[list->count++] = added;
+    if (entry->operation == TCCL_REDUCE_IN_ORDER) packed->reduces = true;
   }
 }
 
-void tccl_lower_direct(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                       tccl_program *program) {
-  merge_own_tasks(shape, plan, program);
+void tccl_lower_direct(const tccl_lowering *of, tccl_program *program) {
+  merge_own_tasks(of->shape, of->plan, program);
   uint64_t line = 0;
   for (unsigned e = 0; e < program->entry_count; e++) {
     program->entries[e].start = line;
     line += tccl_round_up(program->entries[e].bytes, TCCL_CUT_BYTES);
   }
-  program->share = tccl_shard_bytes(line, ctas);
+  program->share = tccl_shard_bytes(line, of->ctas);
 }
 
 static uint64_t longest_task(const tccl_plan *plan) {
@@ -117,44 +116,44 @@ static uint64_t longest_task(const tccl_plan *plan) {
   return longest;
 }
 
-void tccl_lower_paced(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                      tccl_program *program) {
-  merge_own_tasks(shape, plan, program);
+void tccl_lower_paced(const tccl_lowering *of, tccl_program *program) {
+  merge_own_tasks(of->shape, of->plan, program);
   /* A round must not wait for the next window of input, nor a window of output for the next round.
    */
-  uint64_t share = tccl_paces_output(shape->collective)
-                       ? tccl_round_up(tccl_divide_up(shape->window_bytes, ctas), TCCL_CUT_BYTES)
-                       : tccl_round_down(shape->window_bytes / ctas, TCCL_CUT_BYTES);
+  uint64_t share =
+      tccl_paces_output(of->shape->collective)
+          ? tccl_round_up(tccl_divide_up(of->shape->window_bytes, of->ctas), TCCL_CUT_BYTES)
+          : tccl_round_down(of->shape->window_bytes / of->ctas, TCCL_CUT_BYTES);
   program->share = program->window = tccl_max(share, TCCL_CUT_BYTES);
-  program->rounds = (uint32_t)tccl_divide_up(longest_task(plan), program->share * ctas);
+  program->rounds = (uint32_t)tccl_divide_up(longest_task(of->plan), program->share * of->ctas);
 }
 
-void tccl_lower_accumulating(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                             uint64_t cached_bytes, tccl_program *program) {
-  merge_own_tasks(shape, plan, program);
-  program->share = tccl_shard_bytes(program->entries[0].bytes, ctas);
+void tccl_lower_accumulating(const tccl_lowering *of, tccl_program *program) {
+  merge_own_tasks(of->shape, of->plan, program);
+  program->share = tccl_shard_bytes(program->entries[0].bytes, of->ctas);
   /* With one peer, nothing is visited twice. */
-  program->window = shape->ranks == 2 ? program->share : tccl_min(program->share, cached_bytes);
+  program->window =
+      of->shape->ranks == 2 ? program->share : tccl_min(program->share, of->budget->cached_bytes);
 }
 
-void tccl_lower_staged(const tccl_shape *shape, const tccl_plan *plan, unsigned ctas,
-                       uint64_t staging_bytes, uint64_t window_limit, tccl_program *program) {
-  merge_own_tasks(shape, plan, program);
-  uint64_t longest = longest_task(plan);
+void tccl_lower_staged(const tccl_lowering *of, tccl_program *program) {
+  merge_own_tasks(of->shape, of->plan, program);
+  uint64_t longest = longest_task(of->plan);
   uint8_t last_phase = TCCL_COMBINE;
-  for (size_t t = 0; t < plan->count; t++) {
-    const tccl_task *task = &plan->tasks[t];
+  for (size_t t = 0; t < of->plan->count; t++) {
+    const tccl_task *task = &of->plan->tasks[t];
     if (task->phase < program->first_phase) program->first_phase = task->phase;
     if (task->phase > last_phase) last_phase = task->phase;
   }
-  uint64_t slot_bytes = tccl_min(staging_bytes / 2 / ctas / shape->ranks, window_limit);
+  uint64_t slot_bytes = tccl_min(of->budget->staging_bytes / 2 / of->ctas / of->shape->ranks,
+                                 of->budget->window_limit);
   uint64_t window = tccl_round_down(slot_bytes, TCCL_CUT_BYTES);
   /* All ranks must cut alike, so the window cannot depend on counts that only this one knows. */
-  if (!shape->private_counts) {
-    uint64_t windows = tccl_divide_up(longest, window * ctas) * ctas;
+  if (!of->shape->private_counts) {
+    uint64_t windows = tccl_divide_up(longest, window * of->ctas) * of->ctas;
     window = tccl_round_up(tccl_divide_up(longest, windows), TCCL_CUT_BYTES);
   }
   program->share = program->window = window;
   program->rounds =
-      (uint32_t)tccl_divide_up(longest, window * ctas) + last_phase - program->first_phase;
+      (uint32_t)tccl_divide_up(longest, window * of->ctas) + last_phase - program->first_phase;
 }

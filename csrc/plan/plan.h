@@ -52,24 +52,29 @@ typedef enum tccl_executor {
 /* What the collective means: one task per result, on the rank that it is for. */
 tccl_executor tccl_plan_definition(const tccl_shape *shape, tccl_plan *plan);
 
-/* The routes. Each rewrites a plan into another with the same results. */
+/* A call's plans, which all have the same results. They are too large for a thread's stack. */
+typedef struct tccl_plans {
+  tccl_plan definition, direct, derived;
+} tccl_plans;
 
-/* Sources reach the destination's rank through its inbox. */
-void tccl_plan_one_shot(const tccl_plan *definition, tccl_plan *plan);
+/* Makes the first two. The functions below return one of those, or derive the third from them. */
+void tccl_plans_begin(const tccl_shape *shape, tccl_plans *plans);
 
 /* Tasks read and write the ranks' own buffers. */
-void tccl_plan_direct(const tccl_shape *shape, const tccl_plan *definition, tccl_executor executor,
-                      tccl_plan *plan);
+const tccl_plan *tccl_plan_direct(const tccl_shape *shape, tccl_plans *plans);
 
-/* For an all_reduce. Terms reach a shard's owner through its inbox, and the result reaches the
- * others through their relays. */
-void tccl_plan_two_shot(const tccl_plan *direct, tccl_plan *plan);
+/* Sources reach the destination's rank through its LL buffer. */
+const tccl_plan *tccl_plan_one_shot(const tccl_shape *shape, tccl_plans *plans);
+
+/* For an all_reduce. Terms reach a shard's owner through its LL buffer, and the result reaches the
+ * others through the upper half of theirs, the relay. */
+const tccl_plan *tccl_plan_two_shot(const tccl_shape *shape, tccl_plans *plans);
 
 /* A rank writes only its own memory, and reads only a peer's staging. */
-void tccl_plan_staged(const tccl_plan *direct, tccl_plan *plan);
+const tccl_plan *tccl_plan_staged(const tccl_shape *shape, tccl_plans *plans);
 
-/* This rank's direct tasks as accumulations into its output. False if they cannot be. */
-bool tccl_plan_accumulating(const tccl_shape *shape, const tccl_plan *direct, tccl_plan *plan);
+/* This rank's direct tasks as accumulations into its output. NULL if they cannot be. */
+const tccl_plan *tccl_plan_accumulating(const tccl_shape *shape, tccl_plans *plans);
 
 static inline tccl_region tccl_region_at(unsigned rank, tccl_buffer buffer, uint64_t offset) {
   return (tccl_region){offset & TCCL_OFFSET_MASK, (uint8_t)rank, (uint8_t)buffer};

@@ -9,24 +9,24 @@ enum {
   TCCL_MAX_CTAS = 128,
   TCCL_MAX_ENTRIES = 2 * TCCL_MAX_RANKS,
   TCCL_MAX_REGIONS = 6 * TCCL_MAX_RANKS,
-  TCCL_BULK_ALIGNMENT = 16,        /* of TMA's addresses and sizes */
-  TCCL_CUT_BYTES = 128,            /* work is cut at cache lines */
-  TCCL_ONE_SHOT_BYTES = 256 << 10, /* the most that one rank can put in another's inbox */
-  TCCL_RELAY_BYTES = TCCL_ONE_SHOT_BYTES / 2, /* a two-shot call has half of that for each trip */
+  TCCL_BULK_ALIGNMENT = 16,             /* of TMA's addresses and sizes */
+  TCCL_CUT_BYTES = 128,                 /* work is cut at cache lines */
+  TCCL_LL_BYTES = 256 << 10,            /* the most that one rank can put in another's LL buffer */
+  TCCL_RELAY_BYTES = TCCL_LL_BYTES / 2, /* a two-shot call has half of that for each trip */
 };
 
 typedef enum tccl_buffer {
   TCCL_INPUT,
   TCCL_OUTPUT,
   TCCL_STAGING,
-  TCCL_INBOX,
+  TCCL_LL_BUFFER,
   TCCL_RELAY
 } tccl_buffer;
 
 #define TCCL_OFFSET_BITS 48
 #define TCCL_OFFSET_MASK ((1ULL << TCCL_OFFSET_BITS) - 1)
 
-/* In staging, inboxes and relays the offset is a slot's index. */
+/* In staging, LL buffers and relays the offset is a slot's index. */
 typedef struct tccl_region {
   uint64_t offset : TCCL_OFFSET_BITS;
   uint64_t rank : 8;
@@ -35,8 +35,8 @@ typedef struct tccl_region {
 
 typedef enum tccl_operation {
   TCCL_COPY,
-  TCCL_FOLD,       /* the sources, in their order */
-  TCCL_ACCUMULATE, /* one source into what the destination holds, in no fixed order */
+  TCCL_REDUCE_IN_ORDER, /* the sources, in their order */
+  TCCL_ACCUMULATE,      /* one source into what the destination holds, in no fixed order */
 } tccl_operation;
 
 /* A task waits for the earlier phases of the same window, on every rank. */
@@ -64,25 +64,25 @@ typedef struct tccl_program {
   tccl_region regions[TCCL_MAX_REGIONS];
 } tccl_program;
 
-/* An entry of a one-shot program, in a form that a thread decodes with one load. */
-typedef struct tccl_bundle {
+/* An entry of an LL program, in a form that a thread decodes with one load. */
+typedef struct tccl_ll_entry {
   uint32_t bytes;
   uint32_t input_offset;  /* of what is sent, or of this rank's own term */
   uint32_t output_offset; /* of what is received, or of what a two-shot call gets back */
   uint32_t ranks;         /* that it goes to, or comes from */
-} tccl_bundle;
+} tccl_ll_entry;
 
-/* Bundles to send or to receive. Their words lie end to end, and threads take them in turn. */
-typedef struct tccl_bundles {
+/* Entries to send or to receive. Their words lie end to end, and threads take them in turn. */
+typedef struct tccl_ll_entries {
   uint32_t count;
-  uint32_t pitch; /* in two shots, bundles start this far apart instead */
-  tccl_bundle bundles[TCCL_MAX_RANKS];
-} tccl_bundles;
+  uint32_t pitch; /* in a sharded call, entries start this far apart instead */
+  tccl_ll_entry entries[TCCL_MAX_RANKS];
+} tccl_ll_entries;
 
-typedef struct tccl_waybill {
-  bool folds;           /* what is received */
-  uint32_t shard_bytes; /* of a two-shot call */
-  tccl_bundles sent, received;
-} tccl_waybill;
+typedef struct tccl_ll_program {
+  bool reduces;         /* what is received */
+  uint32_t shard_bytes; /* of a sharded call */
+  tccl_ll_entries sent, received;
+} tccl_ll_program;
 
 #endif

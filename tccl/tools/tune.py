@@ -1,4 +1,4 @@
-"""The ranks' side of `tccl tune`: time configurations of each call, all on one group."""
+"""The ranks' part of `tccl tune`: time configurations of each call, all on one group."""
 
 import os
 from collections.abc import Iterable, Iterator

@@ -1,5 +1,8 @@
 """Inputs that users have reported other libraries to get wrong."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -69,7 +72,8 @@ def test_ten_thousand_calls_back_to_back(me, path):
 @pytest.mark.parametrize("wrap", [2**30, 2**31, 2**32], ids=["2^30", "2^31", "2^32"])
 @on_ranks(3)
 def test_calls_across_a_wrap_of_the_wire_tags(me, path, wrap):
-    group = me.group(path=path, first_epoch=wrap - 24)
+    with mock.patch.dict(os.environ, TCCL_TEST_FIRST_EPOCH=str(wrap - 24)):
+        group = me.group(path=path)
     for seed, case in enumerate(every_variant(5000) + every_variant(7) + every_variant(9001)):
         check(me, case, group, path, seed)
 

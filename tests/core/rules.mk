@@ -33,18 +33,18 @@ $(TEST_BUILD)/$(1)/run: $(call objects_of,$(1))
 endef
 $(foreach sanitizer,address thread,$(eval $(call SANITIZED_PROGRAM,$(sanitizer))))
 
-# A mutant is the ThreadSanitizer program, built with a copy of the engine's headers that its sed
+# A mutant is the ThreadSanitizer program, built with a copy of the headers of device/ that its sed
 # script has broken.
 MUTANTS := $(basename $(notdir $(wildcard $(TESTS)/mutants/*.sed)))
 MUTANT_PROGRAMS := $(MUTANTS:%=$(TEST_BUILD)/mutants/%/run)
-MUTATED_SOURCES := csrc/engine/cpu/engine.c csrc/group/describe.c
+MUTATED_SOURCES := csrc/engine/cpu/run.c csrc/comm/describe.c
 UNMUTATED_OBJECTS := $(filter-out $(MUTATED_SOURCES:%.c=$(TEST_BUILD)/thread/%.o),\
 	$(call objects_of,thread))
 
 $(TEST_BUILD)/mutants/%/run: $(TESTS)/mutants/%.sed $(call objects_of,thread)
-	@rm -rf $(@D) && mkdir -p $(@D) && cp -r engine $(@D)
+	@rm -rf $(@D) && mkdir -p $(@D) && cp -r device $(@D)
 	@find $(@D) -name '*.h' -exec sed -E -i -f $< {} +
-	@if diff -r engine $(@D)/engine >/dev/null; then echo "$< changes nothing"; exit 1; fi
+	@if diff -r device $(@D)/device >/dev/null; then echo "$< changes nothing"; exit 1; fi
 	@$(LINK_TEST) -I$(@D) $(LANGUAGE) $(HOOK) $(SANITIZE_thread) -Og -g1 \
 		$(MUTATED_SOURCES:%=$(ROOT)/%) $(UNMUTATED_OBJECTS) -lm -o $@
 

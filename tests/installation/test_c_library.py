@@ -24,9 +24,15 @@ def pkg_config(prefix, *questions):
     return shlex.split(answer)
 
 
-def test_it_installs_three_files_of_this_version(prefix):
+def test_it_installs_its_files_of_this_version(prefix):
     files = {str(path.relative_to(prefix)) for path in prefix.rglob("*") if path.is_file()}
-    assert files == {"include/tccl.h", "lib/libtccl.so", "lib/pkgconfig/tccl.pc"}
+    assert files == {
+        "include/tccl.h",
+        "lib/libtccl.so",
+        "lib/libtccl.so.0",
+        "lib/pkgconfig/tccl.pc",
+    }
+    assert (prefix / "lib/libtccl.so").readlink() == Path("libtccl.so.0")
     assert pkg_config(prefix, "--modversion") == [metadata.version("tccl")]
 
 

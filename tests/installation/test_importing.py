@@ -32,7 +32,7 @@ def test_torch_loads_two_small_modules(tmp_path):
     [
         ("torch_version.txt", "2.11.0+other", "was built for torch 2.11.0+other, and this is"),
         ("torch_version.txt", None, "has not been built"),
-        ("libtccl.so", "no library", "cannot be loaded"),
+        ("libtccl.so.0", "no library", "cannot be loaded"),
     ],
 )
 def test_a_broken_build_fails_only_its_users_and_says_what_to_run(tmp_path, name, content, words):

@@ -1,11 +1,11 @@
-/* What the protocol asks of an engine (see protocol/cta.h), for one CPU thread. */
+/* What the protocol asks of an engine (see device/cta.h), for one CPU thread. */
 #ifndef TCCL_ENGINE_CPU_PRIMITIVES_H
 #define TCCL_ENGINE_CPU_PRIMITIVES_H
 
 #include <stdatomic.h>
 
 #include "base/clock.h"
-#include "engine/layout.h"
+#include "device/layout.h"
 
 #define TCCL_INLINE static inline __attribute__((always_inline))
 #define TCCL_COLD static __attribute__((cold, unused))
@@ -29,11 +29,11 @@ TCCL_INLINE unsigned tccl_threads(void) { return 1; }
 TCCL_INLINE void tccl_sync(void) {}
 TCCL_INLINE bool tccl_sync_any(bool mine) { return mine; }
 
-TCCL_INLINE uint32_t tccl_served_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
-TCCL_INLINE uint32_t tccl_aided_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
-TCCL_INLINE void tccl_follow_earlier(void) {}
-TCCL_INLINE void tccl_admit_next(void) {}
-TCCL_INLINE void tccl_admit_next_once_served(void) {}
+TCCL_INLINE uint32_t tccl_first_warp_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
+TCCL_INLINE uint32_t tccl_last_warp_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
+TCCL_INLINE void tccl_dependent_launch_wait(void) {}
+TCCL_INLINE void tccl_dependent_launch_trigger(void) {}
+TCCL_INLINE void tccl_dependent_launch_trigger_once_served(void) {}
 
 TCCL_INLINE uint64_t tccl_load_relaxed(const uint64_t *word) {
   return atomic_load_explicit(TCCL_ATOMIC(uint64_t, word), memory_order_relaxed);
@@ -112,15 +112,15 @@ TCCL_INLINE uint32_t tccl_count_published(uint32_t *counter, uint32_t step) {
   return tccl_count(counter, step);
 }
 
-typedef struct tccl_patience {
+typedef struct tccl_backoff {
   uint32_t polls;
   uint32_t doorbell; /* as it stood before the last poll, or 0 if that was not noted */
-} tccl_patience;
+} tccl_backoff;
 
 /* Spins at first, and then sleeps until the doorbell rings. True after a sleep. */
-bool tccl_pause(tccl_patience *patience, tccl_control *own);
+bool tccl_pause(tccl_backoff *backoff, tccl_signal_pad *own);
 
 /* Rings the doorbell, after a write that its owner may be waiting for. */
-void tccl_wake(tccl_control *control);
+void tccl_wake(tccl_signal_pad *pad);
 
 #endif

@@ -1,8 +1,7 @@
 /* Every collective, path, type and operator against the oracle. */
 #include <math.h>
 
-#include "engine/layout.h"
-#include "group/group.h"
+#include "device/layout.h"
 #include "plan/traits.h"
 #include "tests/core/support/oracle.h"
 #include "tests/core/support/trial.h"
@@ -99,7 +98,7 @@ TEST(an_all_reduce_in_two_shots) {
 
 /* The CPU runs its CTAs one after another, as a GPU with room for only one would. */
 static void in_turns(member *self) {
-  self->group->sides[TCCL_HOST_SIDE].budget.one_shot_ctas = 5;
+  engine_of(self)->config.budget.ll_ctas = 5;
   const uint64_t counts[] = {1501, 4096, 20011};
   for (size_t c = 0; c < COUNT_OF(counts); c++) {
     trial test = {even_pattern(TCCL_ALL_REDUCE, self->team->ranks, counts[c]), TCCL_FLOAT32,

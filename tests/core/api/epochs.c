@@ -1,12 +1,13 @@
 /* The tags on the wire come round every 2^31 calls. */
+#include <stdlib.h>
+
 #include "base/clock.h"
-#include "group/group.h"
 #include "tests/core/support/faults.h"
 #include "tests/core/support/trial.h"
 
 /* As if the calls before `epoch` had all been barriers. */
 static void skip_to(const member *self, uint64_t epoch) {
-  tccl_state *state = self->group->sides[TCCL_HOST_SIDE].site.state;
+  tccl_state *state = engine_of(self)->comm.state;
   meet(self);
   state->epoch = epoch - 1;
   state->busy = tccl_idle_after(epoch - 1);
@@ -31,24 +32,31 @@ static void meet_old_words(member *self) {
       CHECK_OK(tccl_host_call(self->group, &(tccl_call){TCCL_BARRIER}, NULL));
     }
   }
-  /* Rank 0 looks into its inbox long before the new words are all there. */
+  /* Rank 0 looks into its LL buffer long before the new words are all there. */
   if (self->rank == 1) at_own_step = dawdle;
   gather_twice(self, start + TCCL_TAG_PERIOD);
 }
 
-TEST(a_stale_inbox_word_is_not_taken) {
+TEST(a_stale_ll_buffer_word_is_not_taken) {
   run_team((team){2, "path=one_shot", .body = meet_old_words});
 }
 
 static void cross_the_wrap(member *self) {
   dice state = 0;
+  CHECK(engine_of(self)->comm.state->epoch > TCCL_TAG_PERIOD - 4);
   for (unsigned call = 0; call < 12; call++) {
     trial test = random_trial(&state, call % TCCL_COLLECTIVE_COUNT, self->team->ranks, 9);
     CHECK_OK(run_trial(self, &test));
   }
 }
 
+static void run_from(const char *first_epoch, unsigned ranks, const char *options) {
+  CHECK(!setenv("TCCL_TEST_FIRST_EPOCH", first_epoch, true));
+  run_team((team){ranks, options, .body = cross_the_wrap});
+  CHECK(!unsetenv("TCCL_TEST_FIRST_EPOCH"));
+}
+
 TEST(calls_stay_right_across_a_wrap) {
-  run_team((team){3, "path=one_shot first_epoch=2147483645", .body = cross_the_wrap});
-  run_team((team){2, "path=staged min_ctas=2 first_epoch=4294967293", .body = cross_the_wrap});
+  run_from("2147483645", 3, "path=one_shot");
+  run_from("4294967293", 2, "path=staged min_ctas=2");
 }

@@ -2,7 +2,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "group/group.h"
 #include "tests/core/support/trial.h"
 
 static const char *const bulk_paths[] = {"path=direct", "path=staged min_ctas=2",
@@ -28,7 +27,7 @@ TEST(a_block_that_its_receiver_does_not_expect_fails_all_ranks) {
 
 /* Only graphs can overlap, so the busy word is set as a replay would have left it. */
 static void overlap_a_call(member *self) {
-  tccl_state *state = self->group->sides[TCCL_HOST_SIDE].site.state;
+  tccl_state *state = engine_of(self)->comm.state;
   if (self->rank == 1) state->busy |= tccl_holder(UINT32_MAX);
   meet(self);
   CHECK_ERROR(run_trial(self, &(trial){even_pattern(TCCL_ALL_REDUCE, 3, 100)}), TCCL_FAILED,
@@ -42,7 +41,7 @@ TEST(a_call_beside_another_fails_by_name) {
 
 /* The other launch is just ending: its busy word has arrived, and its epoch has not. */
 static void overlap_the_end_of_a_call(member *self) {
-  tccl_state *state = self->group->sides[TCCL_HOST_SIDE].site.state;
+  tccl_state *state = engine_of(self)->comm.state;
   if (self->rank == 1) state->epoch--;
   meet(self);
   CHECK_ERROR(run_trial(self, &(trial){even_pattern(TCCL_ALL_REDUCE, 3, 100)}), TCCL_FAILED,
@@ -100,10 +99,10 @@ TEST(an_abort_ends_every_queued_call_and_receive) {
 
 /* A kernel's report lies unread for a moment, in which its caller may see the NaNs and give up. */
 static void abort_after_a_kernel_has_failed(member *self) {
-  uint64_t *report = &self->group->sides[TCCL_HOST_SIDE].mailbox->verdict;
+  uint64_t *report = &engine_of(self)->mailbox->error;
   meet(self);
   if (self->rank == 0) {
-    *(_Atomic uint64_t *)report = tccl_verdict(TCCL_GONE, 0, tccl_rank_bit(2));
+    *(_Atomic uint64_t *)report = tccl_error_code(TCCL_GONE, 0, tccl_rank_bit(2));
     tccl_group_abort(self->group);
   }
   meet(self);

@@ -2,7 +2,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "group/group.h"
 #include "tests/core/support/dice.h"
 #include "tests/core/support/oracle.h"
 #include "tests/core/support/team.h"
@@ -104,7 +103,7 @@ static void differ_in_rows(member *self) {
 }
 
 static void norm_beside_another_call(member *self) {
-  self->group->sides[TCCL_HOST_SIDE].site.state->busy |= tccl_holder(UINT32_MAX);
+  engine_of(self)->comm.state->busy |= tccl_holder(UINT32_MAX);
   fail_layer(self, 2, "two calls of the group at once");
 }
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "engine/cpu/primitives.h"
-#include "group/group.h"
 #include "tests/core/support/trial.h"
 
 static const tccl_collective paceable[] = {TCCL_ALL_REDUCE, TCCL_REDUCE_SCATTER, TCCL_ALL_GATHER};
@@ -19,7 +18,7 @@ static void random_paced_calls(member *self) {
   const unsigned calls = 8 * COUNT_OF(paceable);
   dice state = self->team->ranks;
   /* No option lets staged calls this small take many rounds. */
-  self->group->sides[TCCL_HOST_SIDE].budget.window_limit = TCCL_CUT_BYTES;
+  engine_of(self)->config.budget.window_limit = TCCL_CUT_BYTES;
   for (unsigned c = 0; c < calls; c++) {
     trial test = random_trial(&state, paceable[c % COUNT_OF(paceable)], self->team->ranks, 12);
     CHECK_OK(run_trial(self, &test)); /* so that rounds are counted on from either kind of call */
@@ -58,13 +57,13 @@ static void start(const member *self, paced_call *own, tccl_collective collectiv
  */
 static void withhold_the_last_window(member *self) {
   paced_call own;
-  self->group->sides[TCCL_HOST_SIDE].budget.window_limit = WINDOW * sizeof(float);
+  engine_of(self)->config.budget.window_limit = WINDOW * sizeof(float);
   start(self, &own, TCCL_REDUCE_SCATTER, WINDOW);
   for (unsigned w = 0; w + 1 < WINDOWS; w++) tccl_publish(&own.counters[w], 1);
-  /* A meeting's flag orders the rounds before it. */
-  const tccl_side *side = &self->group->sides[TCCL_HOST_SIDE];
-  const tccl_control *peers = (const tccl_control *)side->workspaces[1 - self->rank];
-  uint64_t before = tccl_load_relaxed(&side->site.state->rounds);
+  /* A handshake's flag orders the rounds before it. */
+  const tccl_engine *engine = engine_of(self);
+  const tccl_signal_pad *peers = (const tccl_signal_pad *)engine->workspaces[1 - self->rank];
+  uint64_t before = tccl_load_relaxed(&engine->comm.state->rounds);
   while (tccl_consume(&peers->progress[0][self->rank]) < before + 2) tccl_sleep_ns(TCCL_MS_NS);
   CHECK(own.output[WINDOW - 1] == 2 && own.output[BLOCK - 1] == 0);
   tccl_publish(&own.counters[WINDOWS - 1], 1);
@@ -121,7 +120,7 @@ static void abort_two_gathers(member *self) {
 static void gather_beside_another_call(member *self) {
   paced_call own;
   if (self->rank == 0) {
-    self->group->sides[TCCL_HOST_SIDE].site.state->busy |= tccl_holder(UINT32_MAX);
+    engine_of(self)->comm.state->busy |= tccl_holder(UINT32_MAX);
   }
   meet(self);
   if (self->rank == 0) {

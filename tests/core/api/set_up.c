@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "group/pair_test.h"
+#include "comm/pair_test.h"
 #include "tests/core/support/faults.h"
 #include "tests/core/support/team.h"
 
@@ -53,13 +53,13 @@ static unsigned sweep(void (*fault)(member *), bool forked, const char *cause) {
   return distance;
 }
 
-static void run_out_after_card(member *self, const char *key, char *value) {
+static void run_out_after_info(member *self, const char *key, char *value) {
   (void)key, (void)value;
   allocations_until_failure = distance + 1;
   self->intercept = NULL;
 }
 
-static void run_out_of_memory(member *self) { self->intercept = run_out_after_card; }
+static void run_out_of_memory(member *self) { self->intercept = run_out_after_info; }
 
 TEST(set_up_out_of_memory) { CHECK(sweep(run_out_of_memory, true, "Cannot allocate memory") >= 6); }
 
@@ -107,14 +107,14 @@ static void die_when_due(void) {
   if (!--distance) (void)raise(SIGKILL);
 }
 
-static void die_after_card(member *self, const char *key, char *value) {
+static void die_after_info(member *self, const char *key, char *value) {
   (void)self, (void)value;
   if (strncmp(key, "card", strlen("card")) != 0) (void)raise(SIGKILL);
 }
 
 static void be_killed(member *self) {
   at_own_step = die_when_due;
-  if (!distance) self->intercept = die_after_card;
+  if (!distance) self->intercept = die_after_info;
 }
 
 TEST(set_up_with_a_killed_rank) {

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "group/group.h"
 #include "memory/registry.h"
 #include "tests/core/support/trial.h"
 
@@ -70,7 +69,7 @@ static void reduce_until(const member *self, char *arena, const char *name) {
 
 static void reuse_an_open_address(member *self) {
   tccl_driver *strict = self->team->context;
-  self->group->sides[TCCL_HOST_SIDE].driver = strict;
+  engine_of(self)->memory.driver = strict;
   char *arena = malloc(ARENA_BYTES);
   bool owns = self->rank == 0;
   meet(self);

@@ -13,6 +13,7 @@ TEST(the_library_loads_without_a_gpu_driver) {
   CHECK(has_cuda && has_cuda() == WITH_CUDA);
   /* Where there is a driver, loading proves nothing. */
   char *dynamic = output_of("readelf --dynamic '" LIBRARY "'");
+  CHECK(count_matches(dynamic, "SONAME.*libtccl\\.so\\.0"));
   CHECK(count_matches(dynamic, "NEEDED.*libc\\.so"));
   CHECK_THAT(!count_matches(dynamic, "NEEDED.*(cuda|nv|torch|c10|python)"), "%s", dynamic);
   free(dynamic);

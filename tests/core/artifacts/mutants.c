@@ -23,7 +23,7 @@ TEST(the_stress_test_fails_without_the_wait_in_finish) {
   check_caught(MUTANT("hasty_finish") "stress");
 }
 
-TEST(a_stale_word_is_taken_if_inboxes_are_never_cleared) {
+TEST(a_stale_word_is_taken_if_ll_buffers_are_never_cleared) {
   check_caught(MUTANT("never_cleared") "stale");
 }
 

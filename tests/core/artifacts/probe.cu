@@ -1,6 +1,6 @@
 /* Each ordering primitive in a kernel of its own, for ptx.c to read. None is ever launched. */
 #include "kernels/entries.cuh"
-#include "kernels/ring.cuh"
+#include "kernels/pipeline.cuh"
 
 #define PROBE(name) extern "C" __global__ void name(uint64_t *flag, uint64_t *data)
 
@@ -23,11 +23,11 @@ PROBE(consume) {
 }
 
 PROBE(drain_and_publish) {
-  Ring ring = {};
-  ring.storing = -1;
-  ptx::bulk_store(data, ring_stages, TCCL_BULK_ALIGNMENT);
+  Pipeline pipeline = {};
+  pipeline.storing = -1;
+  ptx::bulk_store(data, pipeline_stages, TCCL_BULK_ALIGNMENT);
   ptx::bulk_commit();
-  drain_ring(ring);
+  drain_pipeline(pipeline);
   tccl_sync();
   tccl_publish(flag, 1);
 }

@@ -119,7 +119,6 @@ TEST(ptx_collectives_and_messages_move_by_tma_between_publish_and_consume) {
                                 ACQUIRE,
                                 "fence.proxy.async.shared::cta\n"};
   check_holds(KERNELS_IN("bulk"), wanted, COUNT_OF(wanted));
-  check_holds(KERNELS_IN("paced"), wanted, COUNT_OF(wanted));
   check_holds(KERNELS_IN("exchange"), wanted, COUNT_OF(wanted));
 }
 
@@ -135,9 +134,9 @@ TEST(ptx_tma_reduces_every_type_that_it_can) {
   check_holds(KERNELS_IN("bulk"), wanted, COUNT_OF(wanted));
 }
 
-TEST(ptx_one_shot_words_reach_the_system) {
+TEST(ptx_ll_packets_reach_the_system) {
   const char *const wanted[] = {"st.relaxed.sys.global.v2.u64\n", "ld.relaxed.sys.global.v2.u64\n"};
-  check_holds(KERNELS_IN("one_shot"), wanted, COUNT_OF(wanted));
+  check_holds(KERNELS_IN("ll"), wanted, COUNT_OF(wanted));
   check_holds(KERNELS_IN("norm"), wanted, COUNT_OF(wanted));
 }
 

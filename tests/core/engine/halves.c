@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "engine/arithmetic.h"
+#include "device/arithmetic.h"
 #include "tests/core/support/harness.h"
 #include "tests/core/support/oracle.h"
 

@@ -94,12 +94,12 @@ TEST(an_allocation_is_shared_whole_when_it_is_met_again) {
 }
 
 TEST(both_buffers_of_one_call_are_one_use_on_one_device) {
-  tccl_sighting sighting;
+  tccl_lookup lookup;
   enrol(pieces(1, 2), TCCL_MEMORY_ALLOCATION);
-  CHECK(!tccl_registry_sight(DEVICE + 1, pieces(1, 1), 6, &sighting));
-  CHECK(tccl_registry_sight(DEVICE, pieces(1, 1), 7, &sighting) && !sighting.again);
-  CHECK(tccl_registry_sight(DEVICE, pieces(2, 1), 7, &sighting) && !sighting.again);
-  CHECK(tccl_registry_sight(DEVICE, pieces(2, 1), 8, &sighting) && sighting.again);
+  CHECK(!tccl_registry_look_up(DEVICE + 1, pieces(1, 1), 6, &lookup));
+  CHECK(tccl_registry_look_up(DEVICE, pieces(1, 1), 7, &lookup) && !lookup.again);
+  CHECK(tccl_registry_look_up(DEVICE, pieces(2, 1), 7, &lookup) && !lookup.again);
+  CHECK(tccl_registry_look_up(DEVICE, pieces(2, 1), 8, &lookup) && lookup.again);
 }
 
 TEST(a_slot_is_reused_only_once_its_holders_have_let_go) {

@@ -1,2 +1,2 @@
-# Inboxes keep their words until the tags come round.
-/^TCCL_.* tccl_clear_idle_inboxes\(/,/^\}/ s/\) \{$/& return;/
+# LL buffers keep their words until the tags come round.
+/^TCCL_.* tccl_clear_idle_ll_buffers\(/,/^\}/ s/\) \{$/& return;/

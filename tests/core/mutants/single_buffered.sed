@@ -1,2 +1,2 @@
-# Every call uses the same announcement slots and inboxes.
+# Every call uses the same announcement slots and LL buffers.
 /^TCCL_.* tccl_parity\(/ s/\{/{ return 0;/

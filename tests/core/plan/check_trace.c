@@ -39,7 +39,7 @@ static void check_bounds(const checker *check, const use *one) {
   unsigned owner = owner_of(one->range.begin);
   bool own = owner == one->by->rank;
   CHECK(owner < check->call->what.ranks && one->range.begin < one->range.end);
-  if (area_of(one->range.begin) == INBOX) {
+  if (area_of(one->range.begin) == LL_BUFFER) {
     CHECK(one->writes != own);
   } else if (area_of(one->range.begin) == STAGING) {
     CHECK(check->taken == STAGED && (own || !one->writes));
@@ -62,9 +62,9 @@ static void relate(const checker *check, use *a, use *b) {
   }
   use *before = a->by->step < b->by->step ? a : b;
   use *after = before == a ? b : a;
-  bool tagged = area_of(a->range.begin) == INBOX && !after->writes;
+  bool polled = area_of(a->range.begin) == LL_BUFFER && !after->writes;
   bool same_words = !shots_of(check->taken) || a->range.begin == b->range.begin;
-  CHECK_THAT(a->by->step != b->by->step && same_words && (tagged || a->by->lane == b->by->lane),
+  CHECK_THAT(a->by->step != b->by->step && same_words && (polled || a->by->lane == b->by->lane),
              "CTA %u of rank %u and CTA %u of rank %u conflict at %#" PRIx64, a->by->cta,
              a->by->rank, b->by->cta, b->by->rank, b->range.begin);
   if (!before->writes) return;
@@ -78,7 +78,7 @@ static void relate(const checker *check, use *a, use *b) {
 static void add_terms(const checker *check, const use *one, bool as_read, terms *sum) {
   if (!as_read) {
     if (one->by->operation == TCCL_ACCUMULATE) add_terms(check, one, true, sum);
-    unsigned sources = one->by->operation == TCCL_FOLD ? one->by->sources : 1;
+    unsigned sources = one->by->operation == TCCL_REDUCE_IN_ORDER ? one->by->sources : 1;
     for (unsigned s = 0; s < sources; s++) add_terms(check, &one->first[s], true, sum);
   } else if (one->earlier) {
     CHECK(!memcmp(&one->earlier->range, &one->range, sizeof one->range));
@@ -110,7 +110,7 @@ static void check_result(checker *check, const use *write) {
 
   terms sum = {0};
   add_terms(check, write, false, &sum);
-  if (check->call->schedules[write->by->rank].accumulates && check->taken == ACCUMULATING) {
+  if (accumulates(&check->call->schedules[write->by->rank]) && check->taken == ACCUMULATING) {
     qsort(sum.addresses, sum.count, sizeof *sum.addresses, compare_words);
   }
   CHECK_EQUAL(sum.count, from.ranks);

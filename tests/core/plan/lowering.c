@@ -4,26 +4,26 @@
 #include "tests/core/plan/trace.h"
 #include "tests/core/support/harness.h"
 
-enum { LARGE = 1 << 22, RING_BYTES = 6 << 15, CACHED_BYTES = 1 << 16 };
+enum { LARGE = 1 << 22, PIPELINE_BYTES = 6 << 15, CACHED_BYTES = 1 << 16 };
 
 static const planned_call *plan_even(tccl_collective collective, unsigned ranks, uint64_t count,
-                                     unsigned ctas, bool accumulates) {
+                                     unsigned ctas, bool accumulating) {
   pattern what = even_pattern(collective, ranks, count);
   doing("%s", describe_pattern(&what).chars);
   tccl_budget budget = {.min_ctas = 1,
                         .max_ctas = ctas,
-                        .ring_bytes = RING_BYTES,
+                        .pipeline_bytes = PIPELINE_BYTES,
                         .cta_bytes = 1 << 15,
                         .staging_bytes = 24 << 20,
                         .window_limit = UINT64_MAX,
                         .cached_bytes = CACHED_BYTES};
-  return plan_call(&what, budget, accumulates);
+  return plan_call(&what, budget, accumulating);
 }
 
 static void check_one_entry(tccl_collective collective, unsigned ranks, unsigned sources) {
   const planned_call *call = plan_even(collective, ranks, LARGE, 16, false);
   for (unsigned rank = 0; rank < ranks; rank++) {
-    const tccl_program *program = &call->schedules[rank].direct;
+    const tccl_program *program = &call->schedules[rank].programs[TCCL_OWN_PROGRAM];
     CHECK_EQUAL(program->entry_count, 1);
     CHECK_EQUAL(program->entries[0].sources, sources);
     CHECK_EQUAL(program->entries[0].destinations, ranks);
@@ -83,9 +83,9 @@ TEST(a_window_gets_all_its_terms_at_once_and_ctas_start_at_different_peers) {
 }
 
 TEST(what_fits_in_shared_memory_gets_one_cta) {
-  CHECK_EQUAL(plan_even(TCCL_ALL_REDUCE, 4, RING_BYTES, 16, false)->schedules[0].ctas, 1);
-  CHECK_EQUAL(plan_even(TCCL_ALL_GATHER, 4, RING_BYTES / 4, 16, false)->schedules[0].ctas, 1);
-  CHECK(plan_even(TCCL_ALL_REDUCE, 4, RING_BYTES + 1, 16, false)->schedules[0].ctas > 1);
+  CHECK_EQUAL(plan_even(TCCL_ALL_REDUCE, 4, PIPELINE_BYTES, 16, false)->schedules[0].ctas, 1);
+  CHECK_EQUAL(plan_even(TCCL_ALL_GATHER, 4, PIPELINE_BYTES / 4, 16, false)->schedules[0].ctas, 1);
+  CHECK(plan_even(TCCL_ALL_REDUCE, 4, PIPELINE_BYTES + 1, 16, false)->schedules[0].ctas > 1);
   CHECK_EQUAL(plan_even(TCCL_ALL_REDUCE, 4, LARGE, 16, false)->schedules[0].ctas, 16);
 }
 
@@ -96,12 +96,14 @@ static unsigned peer_in(const tccl_program *program, unsigned entry, unsigned re
 TEST(each_rank_starts_at_the_next_one) {
   for (unsigned ranks = 2; ranks <= TCCL_MAX_RANKS; ranks++) {
     for (unsigned rank = 0; rank < ranks; rank++) {
-      const tccl_program *pulls =
-          &plan_even(TCCL_ALL_TO_ALL, ranks, LARGE, 16, false)->schedules[rank].direct;
+      const tccl_program *pulls = &plan_even(TCCL_ALL_TO_ALL, ranks, LARGE, 16, false)
+                                       ->schedules[rank]
+                                       .programs[TCCL_OWN_PROGRAM];
       for (unsigned e = 0; e < ranks; e++)
         CHECK_EQUAL(peer_in(pulls, e, 0), (rank + 1 + e) % ranks);
-      const tccl_program *pushes =
-          &plan_even(TCCL_ALL_GATHER, ranks, LARGE, 16, false)->schedules[rank].direct;
+      const tccl_program *pushes = &plan_even(TCCL_ALL_GATHER, ranks, LARGE, 16, false)
+                                        ->schedules[rank]
+                                        .programs[TCCL_OWN_PROGRAM];
       CHECK_EQUAL(peer_in(pushes, 0, 1), (rank + 1) % ranks);
     }
   }
@@ -109,7 +111,7 @@ TEST(each_rank_starts_at_the_next_one) {
 
 TEST(a_root_of_many_ranks_leaves_the_reduction_to_the_others) {
   const planned_call *call = plan_even(TCCL_REDUCE, 5, LARGE, 16, false);
-  CHECK_EQUAL(call->schedules[0].direct.entry_count, 0);
+  CHECK_EQUAL(call->schedules[0].programs[TCCL_OWN_PROGRAM].entry_count, 0);
   for (unsigned r = 1; r < 5; r++)
-    CHECK_EQUAL(call->schedules[r].direct.entries[0].bytes, LARGE / 4);
+    CHECK_EQUAL(call->schedules[r].programs[TCCL_OWN_PROGRAM].entries[0].bytes, LARGE / 4);
 }

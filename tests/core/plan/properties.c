@@ -4,16 +4,10 @@
 #include "tests/core/plan/trace.h"
 #include "tests/core/support/harness.h"
 
-static const tccl_program *program_of(const tccl_schedule *schedule, route taken) {
-  if (shots_of(taken)) return &schedule->inboxed;
-  if (taken == STAGED) return &schedule->staged;
-  return taken == ACCUMULATING && schedule->accumulates ? &schedule->accumulating
-                                                        : &schedule->direct;
-}
-
 static void check_limits(const planned_call *call, route taken, unsigned rank) {
   const tccl_schedule *schedule = &call->schedules[rank];
-  CHECK_EQUAL(schedule->shots, shots_of(taken));
+  CHECK_EQUAL(schedule->algorithm == TCCL_ALGORITHM_ONE_SHOT, taken == ONE_SHOT);
+  CHECK_EQUAL(schedule->algorithm == TCCL_ALGORITHM_TWO_SHOT, taken == TWO_SHOT);
   CHECK_EQUAL(schedule->ctas, call->schedules[0].ctas);
   CHECK(schedule->ctas >= 1 && schedule->ctas <= call->budget.max_ctas);
   const tccl_program *program = program_of(schedule, taken);
@@ -33,9 +27,8 @@ static tccl_budget random_budget(dice *state, unsigned ranks) {
   unsigned most = one_in(state, 2 * ranks) ? TCCL_MAX_CTAS : 8;
   tccl_budget budget = {.max_ctas = 1 + roll_below(state, most)};
   budget.min_ctas = 1 + roll_below(state, 2ULL * budget.max_ctas);
-  budget.one_shot_ctas = budget.max_ctas;
-  budget.one_shot_bytes = TCCL_ONE_SHOT_BYTES;
-  budget.ring_bytes = roll_size(state, 18);
+  budget.ll_ctas = budget.max_ctas;
+  budget.pipeline_bytes = roll_size(state, 18);
   budget.cta_bytes = 1 + roll_size(state, 16);
   return budget;
 }
@@ -58,8 +51,8 @@ static bool check_random_call(dice *state, tccl_collective collective, unsigned 
   if (shots_of(taken)) bits = 17;
   if (taken == DIRECT || taken == ACCUMULATING) bits = one_in(state, 2) ? 14 : 34;
   budget.cached_bytes = (uint64_t)TCCL_CUT_BYTES << (bits - 12 + roll_below(state, 6));
-  budget.one_shot = taken == ONE_SHOT;
-  budget.two_shot = taken == TWO_SHOT;
+  if (taken == ONE_SHOT) budget.algorithms = TCCL_ALGORITHM_BIT(ONE_SHOT);
+  if (taken == TWO_SHOT) budget.algorithms = TCCL_ALGORITHM_BIT(TWO_SHOT);
   pattern what = random_pattern(state, collective, ranks, bits);
   doing("dice %" PRIu64 ": %s", seed, describe_pattern(&what).chars);
   if (taken == ONE_SHOT ? what.uneven && collective == TCCL_ALL_TO_ALL
@@ -72,7 +65,7 @@ static bool check_random_call(dice *state, tccl_collective collective, unsigned 
   trace run = trace_call(call, taken);
   check_trace(call, taken, &run);
   free(run.transfers);
-  return taken != ACCUMULATING || call->schedules[0].accumulates;
+  return taken != ACCUMULATING || accumulates(&call->schedules[0]);
 }
 
 static void check_route(route taken) {

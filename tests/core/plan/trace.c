@@ -4,38 +4,45 @@
 
 #include "engine/cpu/primitives.h"
 
-#include "engine/protocol/transfer.h"
+#include "device/transfer.h"
 #include "tests/core/support/team.h"
 
-const planned_call *plan_call(const pattern *what, tccl_budget budget, bool accumulates) {
+const tccl_program *program_of(const tccl_schedule *schedule, route taken) {
+  if (taken == STAGED) return &schedule->programs[TCCL_STAGED_PROGRAM];
+  bool stands_in = taken == DIRECT && accumulates(schedule);
+  return &schedule->programs[stands_in ? TCCL_DIRECT_PROGRAM : TCCL_OWN_PROGRAM];
+}
+
+const planned_call *plan_call(const pattern *what, tccl_budget budget, bool accumulating) {
   static planned_call call;
-  static tccl_group group;
-  static tccl_scratch scratch;
+  static tccl_member group;
+  static tccl_plans plans;
+  budget.algorithms |= TCCL_ALGORITHM_BIT(DIRECT) | TCCL_ALGORITHM_BIT(TMA_REDUCE);
   call.what = *what;
   call.budget = budget;
-  call.element_bytes = accumulates ? sizeof(int32_t) : 1;
+  call.element_bytes = accumulating ? sizeof(int32_t) : 1;
   group.ranks = what->ranks;
-  group.options.reduction = accumulates ? TCCL_REDUCTION_TMA : TCCL_REDUCTION_ORDERED;
+  group.options.reduction = accumulating ? TCCL_REDUCTION_TMA : TCCL_REDUCTION_ORDERED;
   for (group.rank = 0; group.rank < what->ranks; group.rank++) {
     uint64_t send_counts[TCCL_MAX_RANKS];
     placement at = place(what, group.rank, 0);
     tccl_call made = call_of(what, group.rank, send_counts);
-    made.dtype = accumulates ? TCCL_INT32 : TCCL_UINT8;
+    made.dtype = accumulating ? TCCL_INT32 : TCCL_UINT8;
     made.input = (void *)address_in(CALLER, group.rank, at.input_at * call.element_bytes);
     made.output = (void *)address_in(CALLER, group.rank, at.output_at * call.element_bytes);
     tccl_request *request = &call.requests[group.rank];
     CHECK_OK(tccl_make_request(&group, &made, request));
-    tccl_schedule_shape(&request->shape, &budget, &scratch, &call.schedules[group.rank]);
+    tccl_schedule_shape(&request->shape, &budget, &plans, &call.schedules[group.rank]);
   }
   return &call;
 }
 
-typedef struct tccl_mover {
+typedef struct tccl_pipeline {
   trace *run;
   route taken;
   uint64_t step;
   bool was_accumulating;
-} tccl_mover;
+} tccl_pipeline;
 
 static movement *add_transfer(trace *run, movement added) {
   if (run->count == run->capacity) {
@@ -48,17 +55,17 @@ static movement *add_transfer(trace *run, movement added) {
   return &run->transfers[run->count++];
 }
 
-static void tccl_drain(tccl_mover *mover) { mover->step++; }
+static void tccl_drain(tccl_pipeline *pipeline) { pipeline->step++; }
 
-static void record(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
+static void record(const tccl_launch *launch, const tccl_cta *cta, tccl_pipeline *pipeline,
                    const tccl_transfer *moved, tccl_operation operation) {
   const tccl_entry *entry = moved->entry;
-  unsigned rank = launch->site.rank;
+  unsigned rank = launch->comm.rank;
   /* Only a staged call's CTAs meet those of the same index on other ranks. */
-  uint64_t lane = cta->index + (mover->taken == STAGED ? 0 : rank * (uint64_t)TCCL_MAX_CTAS);
+  uint64_t lane = cta->index + (pipeline->taken == STAGED ? 0 : rank * (uint64_t)TCCL_MAX_CTAS);
   movement *added =
-      add_transfer(mover->run, (movement){rank, cta->index, lane, mover->step, operation,
-                                          entry->sources, entry->destinations, moved->bytes});
+      add_transfer(pipeline->run, (movement){rank, cta->index, lane, pipeline->step, operation,
+                                             entry->sources, entry->destinations, moved->bytes});
   for (unsigned i = 0; i < entry->sources + entry->destinations; i++) {
     tccl_region region = moved->program->regions[entry->first_region + i];
     uint64_t address = (uintptr_t)tccl_address(cta, moved, i);
@@ -71,32 +78,32 @@ static void record(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *m
 
 /* Accumulations commute, so those in a row count as ordered. The copies around them are cut into
  * the same windows, since the checker follows whole ranges. */
-static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_mover *mover,
+static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_pipeline *pipeline,
                       const tccl_transfer *moved, tccl_operation operation) {
-  mover->step += mover->was_accumulating && operation == TCCL_ACCUMULATE;
-  mover->was_accumulating = operation == TCCL_ACCUMULATE;
-  uint64_t most = mover->taken == ACCUMULATING ? moved->program->window : moved->bytes;
+  pipeline->step += pipeline->was_accumulating && operation == TCCL_ACCUMULATE;
+  pipeline->was_accumulating = operation == TCCL_ACCUMULATE;
+  uint64_t most = pipeline->taken == ACCUMULATING ? moved->program->window : moved->bytes;
   tccl_transfer piece = *moved;
   for (uint64_t done = 0; done < moved->bytes; done += most) {
     piece.position = moved->position + done;
     piece.bytes = tccl_min(most, moved->bytes - done);
-    record(launch, cta, mover, &piece, operation);
+    record(launch, cta, pipeline, &piece, operation);
   }
 }
 
-#include "engine/protocol/bulk.h"
+#include "device/bulk_call.h"
 
 static void trace_bulk(const planned_call *call, unsigned rank, route taken, trace *run) {
   static tccl_state state;
-  static tccl_control own;
-  static tccl_control others;
+  static tccl_signal_pad own;
+  static tccl_signal_pad others;
   static uint64_t epoch;
   /* No round waits, since every peer seems far ahead. */
   if (!epoch) memset(own.progress, 0x7f, sizeof own.progress);
 
   const tccl_schedule *schedule = &call->schedules[rank];
   tccl_launch launch = call->requests[rank].launch;
-  launch.site = (tccl_site){&state, .rank = (uint8_t)rank, .ranks = (uint8_t)call->what.ranks};
+  launch.comm = (tccl_dev_comm){&state, .rank = (uint8_t)rank, .ranks = (uint8_t)call->what.ranks};
   launch.signature.ctas = (uint16_t)schedule->ctas;
   tccl_cta cta = {.epoch = ++epoch};
   uint32_t rounds = 0;
@@ -106,44 +113,44 @@ static void trace_bulk(const planned_call *call, unsigned rank, route taken, tra
     cta.workspaces[r] = (char *)(r == rank ? &own : &others);
     cta.buffers[r][TCCL_INPUT] = peer->launch.buffers[TCCL_INPUT] + skipped;
     cta.buffers[r][TCCL_OUTPUT] = peer->launch.buffers[TCCL_OUTPUT];
-    rounds = (uint32_t)tccl_max(rounds, call->schedules[r].staged.rounds);
+    rounds = (uint32_t)tccl_max(rounds, program_of(&call->schedules[r], STAGED)->rounds);
   }
-  if (taken == ACCUMULATING && !schedule->accumulates) taken = DIRECT;
+  if (taken == ACCUMULATING && !accumulates(schedule)) taken = DIRECT;
   for (cta.index = 0; cta.index < schedule->ctas; cta.index++) {
-    tccl_mover mover = {run, taken};
+    tccl_pipeline pipeline = {run, taken};
     if (taken == ACCUMULATING) {
-      tccl_run_accumulating(&launch, &cta, &mover, &schedule->accumulating);
+      tccl_run_accumulating(&launch, &cta, &pipeline, program_of(schedule, taken));
       continue;
     }
-    tccl_run_rounds(&launch, &cta, &mover, taken == STAGED ? &schedule->staged : &schedule->direct,
+    tccl_run_rounds(&launch, &cta, &pipeline, program_of(schedule, taken),
                     taken == STAGED ? rounds : 1);
   }
 }
 
 static uint64_t one_shot_address(const planned_call *call, unsigned rank, tccl_region region,
                                  uint64_t bytes) {
-  if (region.buffer == TCCL_INBOX || region.buffer == TCCL_RELAY) {
+  if (region.buffer == TCCL_LL_BUFFER || region.buffer == TCCL_RELAY) {
     CHECK(region.offset < call->what.ranks &&
-          bytes <= TCCL_ONE_SHOT_BYTES / call->schedules[rank].shots);
+          bytes <= TCCL_LL_BYTES / (tccl_is_sharded(call->schedules[rank].algorithm) ? 2 : 1));
     uint64_t half = region.buffer == TCCL_RELAY ? TCCL_RELAY_BYTES : 0;
-    return address_in(INBOX, region.rank, (uint64_t)region.offset * TCCL_ONE_SHOT_BYTES + half);
+    return address_in(LL_BUFFER, region.rank, (uint64_t)region.offset * TCCL_LL_BYTES + half);
   }
   CHECK(region.rank == rank && region.buffer != TCCL_STAGING);
   return (uintptr_t)call->requests[rank].launch.buffers[region.buffer] + region.offset;
 }
 
-/* The engine delivers a shard by going through the bundle that it sent to the owner again. */
+/* The engine delivers a shard by going through the entry that it sent to the owner again. */
 static uint64_t place_of_delivery(const tccl_schedule *schedule, const tccl_entry *entry) {
-  const tccl_region *ends = &schedule->inboxed.regions[entry->first_region];
-  const tccl_bundles *sent = &schedule->waybill.sent;
+  const tccl_region *ends = &schedule->programs[TCCL_OWN_PROGRAM].regions[entry->first_region];
+  const tccl_ll_entries *sent = &schedule->ll.sent;
   uint64_t place = 0;
   unsigned b = 0;
-  for (; b < sent->count && sent->bundles[b].ranks != tccl_rank_bit((unsigned)ends[0].offset);
+  for (; b < sent->count && sent->entries[b].ranks != tccl_rank_bit((unsigned)ends[0].offset);
        b++) {
-    place += sent->bundles[b].bytes;
+    place += sent->entries[b].bytes;
   }
-  CHECK(b < sent->count && sent->bundles[b].bytes == entry->bytes);
-  CHECK_EQUAL(sent->bundles[b].output_offset, ends[1].offset);
+  CHECK(b < sent->count && sent->entries[b].bytes == entry->bytes);
+  CHECK_EQUAL(sent->entries[b].output_offset, ends[1].offset);
   return place;
 }
 
@@ -151,12 +158,13 @@ static uint64_t place_of_delivery(const tccl_schedule *schedule, const tccl_entr
  */
 static void trace_shots(const planned_call *call, unsigned rank, trace *run) {
   const tccl_schedule *schedule = &call->schedules[rank];
-  const tccl_program *program = &schedule->inboxed;
+  const tccl_program *program = &schedule->programs[TCCL_OWN_PROGRAM];
   uint64_t places[3] = {0};
   for (unsigned e = 0; e < program->entry_count; e++) {
     const tccl_entry *entry = &program->entries[e];
-    CHECK(entry->phase == TCCL_COMBINE ? schedule->shots == 2 || entry->destinations == 1
-                                       : entry->sources == 1);
+    CHECK(entry->phase == TCCL_COMBINE
+              ? tccl_is_sharded(schedule->algorithm) || entry->destinations == 1
+              : entry->sources == 1);
     if (entry->phase == TCCL_DELIVER) places[entry->phase] = place_of_delivery(schedule, entry);
     movement *added = add_transfer(
         run, (movement){rank, 0, address_in(CALLER, rank, places[entry->phase]), entry->phase,

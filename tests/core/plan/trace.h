@@ -3,12 +3,18 @@
 #ifndef TCCL_TESTS_TRACE_H
 #define TCCL_TESTS_TRACE_H
 
-#include "group/request.h"
+#include "comm/request.h"
 #include "tests/core/support/pattern.h"
 
 typedef enum route { ONE_SHOT, DIRECT, ACCUMULATING, STAGED, TWO_SHOT } route;
 
 static inline unsigned shots_of(route taken) { return taken == TWO_SHOT ? 2 : taken == ONE_SHOT; }
+
+static inline bool accumulates(const tccl_schedule *schedule) {
+  return schedule->algorithm == TCCL_ALGORITHM_TMA_REDUCE;
+}
+
+const tccl_program *program_of(const tccl_schedule *schedule, route taken);
 
 /* A call on all ranks. Its elements are int32 if it may accumulate, and bytes otherwise. */
 typedef struct planned_call {
@@ -20,10 +26,10 @@ typedef struct planned_call {
 } planned_call;
 
 /* It lasts until the next. */
-const planned_call *plan_call(const pattern *what, tccl_budget budget, bool accumulates);
+const planned_call *plan_call(const pattern *what, tccl_budget budget, bool accumulating);
 
 /* An address is an area, a rank and an offset. */
-typedef enum area { CALLER = 1, STAGING, INBOX } area;
+typedef enum area { CALLER = 1, STAGING, LL_BUFFER } area;
 
 static inline uint64_t address_in(area kind, unsigned rank, uint64_t offset) {
   return ((uint64_t)kind << 46 | (uint64_t)rank << 42) + offset;

@@ -1,7 +1,7 @@
 /* Which configuration a call gets from measured rows, options and defaults. */
 #include "plan/tuning.h"
 
-#include "group/side.h"
+#include "comm/options.h"
 #include "tests/core/support/harness.h"
 
 #define KIB 1024ULL
@@ -41,20 +41,18 @@ static tccl_shape all_reduce(uint64_t bytes, tccl_accumulation accumulation) {
 }
 
 static outcome decide(tccl_shape shape, const char *name, const char *value, size_t row_count) {
-  static tccl_scratch scratch;
+  static tccl_plans plans;
   static tccl_schedule schedule;
   tccl_options options;
   CHECK(!tccl_options_read(&(tccl_setting){name, value}, name != NULL, &options));
-  tccl_budget allowed = tccl_budget_of(&options, false);
+  tccl_budget allowed = tccl_budget_of(&options);
   tccl_policy policy = tccl_policy_of(&options);
   policy.rows = rows;
   policy.row_count = row_count;
-  tccl_tuned tuned = tccl_tune(&shape, &allowed, &policy);
-  tccl_schedule_shape(&tuned.shape, &tuned.budget, &scratch, &schedule);
-  if (schedule.shots == 1) return (outcome){TCCL_ROUTE_ONE_SHOT, schedule.ctas, 0};
-  if (schedule.shots == 2) return (outcome){TCCL_ROUTE_TWO_SHOT, schedule.ctas, 0};
-  return (outcome){schedule.accumulates ? TCCL_ROUTE_TMA : TCCL_ROUTE_DIRECT, schedule.ctas,
-                   tuned.stages};
+  tccl_tuned tuned = tccl_tune(&shape, &allowed, &policy, 0);
+  tccl_schedule_shape(&shape, &tuned.budget, &plans, &schedule);
+  return (outcome){tccl_row_of(schedule.algorithm)->route, schedule.ctas,
+                   tccl_is_ll(schedule.algorithm) ? 0 : tuned.stages};
 }
 
 static outcome with_option(uint64_t bytes, const char *name, const char *value) {
@@ -101,7 +99,7 @@ TEST(tuning_takes_the_nearest_size_within_reach) {
   }
 }
 
-TEST(tuning_cannot_overfill_an_inbox) {
+TEST(tuning_cannot_overfill_an_ll_buffer) {
   CHECK(is(of_size(256 * KIB + 1), TCCL_ROUTE_TWO_SHOT, 6, 0));
   CHECK(is(of_size(512 * KIB), TCCL_ROUTE_TWO_SHOT, 6, 0));
   CHECK(is(of_size(512 * KIB + 1), TCCL_ROUTE_DIRECT, 5, 4));

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "group/group.h"
 #include "tests/core/support/faults.h"
 #include "tests/core/support/trial.h"
 
@@ -151,7 +150,7 @@ static void play(member *self) {
   victim = self;
   steps_to_fault = run->step;
   /* No option lets calls this small take many rounds. */
-  if (run->small_windows) self->group->sides[TCCL_HOST_SIDE].budget.window_limit = TCCL_CUT_BYTES;
+  if (run->small_windows) engine_of(self)->config.budget.window_limit = TCCL_CUT_BYTES;
   meet(self);
   if (run->fault == STALL) CHECK_OK(tccl_group_set_timeout(self->group, SHORT_TIMEOUT_MS));
 

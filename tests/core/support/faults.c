@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-#include "engine/cpu/engine.h"
 #include "engine/cpu/primitives.h"
+#include "engine/cpu/run.h"
 
 void (*at_every_step)(void);
 _Thread_local void (*at_own_step)(void);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "engine/cpu/primitives.h"
-#include "group/group.h"
 #include "tests/core/support/pattern.h"
 
 /* The buffer that holds all blocks, in bytes. */
@@ -59,7 +58,7 @@ tccl_status run_paced(const member *self, tccl_call call, tccl_pacing pacing, bo
       if (count == pacing.full) copy_window(&cut, w, buffer, copy);
       tccl_publish(&pacing.counters[w], count);
       /* Only so that the test need not wait for the next poll. */
-      tccl_wake((tccl_control *)self->group->sides[TCCL_HOST_SIDE].workspaces[self->rank]);
+      tccl_wake((tccl_signal_pad *)engine_of(self)->workspaces[self->rank]);
     }
   }
   for (uint64_t w = 0; !produces && !status && w < windows; w++) {

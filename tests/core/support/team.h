@@ -4,7 +4,7 @@
 
 #include <semaphore.h>
 
-#include "base/text.h"
+#include "comm/group.h"
 #include "tests/core/support/harness.h"
 
 typedef struct member member;
@@ -31,6 +31,10 @@ struct member {
   tccl_status status; /* of joining */
   tccl_text error;
 };
+
+static inline tccl_engine *engine_of(const member *self) {
+  return tccl_engine_of(self->group, TCCL_CPU_ENGINE);
+}
 
 /* Returns when all ranks have left. The members last until the next run. */
 const member *run_team(team plan);

@@ -67,7 +67,7 @@ static double factor_of(const trial *test, unsigned rank) {
 
 static void check_output(const trial *test, unsigned rank, const char *output, uint64_t count) {
   size_t bytes = element_bytes(test);
-  bool folds = reduces(test->what.collective);
+  bool reduced = reduces(test->what.collective);
   double factors[TCCL_MAX_RANKS];
   for (unsigned r = 0; r < TCCL_MAX_RANKS; r++) factors[r] = factor_of(test, r);
   for (uint64_t i = 0; i < count; i++) {
@@ -76,10 +76,10 @@ static void check_output(const trial *test, unsigned rank, const char *output, u
     terms[0] = input_of(test, from.first, from.index);
     for (unsigned t = 1; t < from.ranks; t++) terms[t] = input_of(test, t, from.index);
     uint64_t expected =
-        folds ? reduce_terms(test->dtype, test->op, terms, factors, from.ranks) : terms[0];
+        reduced ? reduce_terms(test->dtype, test->op, terms, factors, from.ranks) : terms[0];
     uint64_t actual = 0;
     memcpy(&actual, output + i * bytes, bytes);
-    CHECK_THAT(folds ? same_element(test->dtype, actual, expected) : actual == expected,
+    CHECK_THAT(reduced ? same_element(test->dtype, actual, expected) : actual == expected,
                "wrong result: element %" PRIu64 " is %#" PRIx64 ", not %#" PRIx64, i, actual,
                expected);
   }

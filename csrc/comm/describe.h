@@ -1,0 +1,16 @@
+/* Calls and errors, in words. */
+#ifndef TCCL_COMM_DESCRIBE_H
+#define TCCL_COMM_DESCRIBE_H
+
+#include "engine/engine.h"
+
+/* `error` is what the engine's mailbox holds. */
+void tccl_describe_error(const tccl_engine *engine, uint64_t error, tccl_text *text);
+
+void tccl_describe_signature(const tccl_signature *signature, tccl_text *text);
+
+/* As tccl_group_history. */
+void tccl_describe_history(tccl_history *history, void *context,
+                           void (*visit)(void *context, const char *description));
+
+#endif

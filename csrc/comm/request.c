@@ -1,0 +1,192 @@
+#include "comm/request.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "comm/extras.h"
+#include "memory/registry.h"
+
+/* Offsets have TCCL_OFFSET_BITS, and sums over the ranks must fit them. */
+#define MAX_BLOCK_BYTES (1ULL << 43)
+
+static tccl_status check_reduction(const tccl_call *call) {
+  const tccl_dtype_traits *dtype = tccl_dtype_of(call->dtype);
+  TCCL_REQUIRE((unsigned)call->op < TCCL_OP_COUNT, "op is %d, which is no tccl_op", (int)call->op);
+  TCCL_REQUIRE(tccl_can_reduce(call->dtype, call->op), "op %s is not defined for dtype %s",
+               tccl_op_name(call->op), dtype->name);
+  bool scales_integers = call->op == TCCL_PREMUL_SUM && dtype->kind == TCCL_KIND_INTEGER;
+  TCCL_REQUIRE(!scales_integers || call->factor_at ||
+                   (fabs(call->factor) < 0x1p63 && call->factor == trunc(call->factor)),
+               "op PREMUL_SUM has the factor %g, but for dtype %s it must be a whole number",
+               call->factor, dtype->name);
+  return TCCL_OK;
+}
+
+static tccl_status check_kind(const tccl_member *member, const tccl_call *call) {
+  TCCL_TRY(tccl_require_unused("call", call->reserved, sizeof call->reserved));
+  TCCL_REQUIRE((unsigned)call->collective < TCCL_COLLECTIVE_COUNT,
+               "collective is %d, which is no tccl_collective", (int)call->collective);
+  TCCL_REQUIRE((unsigned)call->dtype < TCCL_DTYPE_COUNT, "dtype is %d, which is no tccl_dtype",
+               (int)call->dtype);
+  TCCL_REQUIRE(!tccl_has_root(call->collective) || (unsigned)call->root < member->ranks,
+               "root is %d, but must be a rank from 0 to %u", call->root, member->ranks - 1);
+  bool private_counts = call->collective == TCCL_ALL_TO_ALL && call->counts;
+  TCCL_REQUIRE(private_counts == (call->send_counts != NULL),
+               "send_counts goes with the counts of an all_to_all, and with nothing else");
+  return tccl_collective_of(call->collective)->reduces ? check_reduction(call) : TCCL_OK;
+}
+
+static tccl_status to_bytes(const tccl_call *call, uint64_t count, uint64_t *bytes) {
+  uint64_t element_bytes = tccl_dtype_of(call->dtype)->bytes;
+  TCCL_REQUIRE(count < MAX_BLOCK_BYTES && count * element_bytes < MAX_BLOCK_BYTES,
+               "a count is %" PRIu64 ", but must make less than 8 TiB", count);
+  *bytes = count * element_bytes;
+  return TCCL_OK;
+}
+
+static uint8_t accumulation_of(const tccl_member *member, const tccl_call *call) {
+  if (member->options.reduction == TCCL_REDUCTION_TMA) {
+    return tccl_can_accumulate(call->dtype, call->op) ? TCCL_DO_ACCUMULATE : TCCL_NEVER_ACCUMULATE;
+  }
+  bool may = member->options.reduction == TCCL_REDUCTION_AUTO &&
+             tccl_accumulates_exactly(call->dtype, call->op, member->ranks);
+  return may ? TCCL_MAY_ACCUMULATE : TCCL_NEVER_ACCUMULATE;
+}
+
+static tccl_status measure(const tccl_member *member, const tccl_call *call, tccl_shape *shape) {
+  const tccl_collective_traits *traits = tccl_collective_of(call->collective);
+  bool rooted = tccl_has_root(call->collective);
+  *shape =
+      (tccl_shape){.collective = (uint8_t)call->collective,
+                   .ranks = (uint8_t)member->ranks,
+                   .rank = (uint8_t)member->rank,
+                   .root = (uint8_t)(rooted ? call->root : 0),
+                   .reduces = traits->reduces && (member->ranks > 1 || call->op == TCCL_PREMUL_SUM),
+                   .private_counts = call->send_counts != NULL,
+                   .accumulation = traits->reduces && !rooted ? accumulation_of(member, call)
+                                                              : TCCL_NEVER_ACCUMULATE};
+  if (traits->input == TCCL_NOTHING) return TCCL_OK;
+  if (traits->input == TCCL_WHOLE) return to_bytes(call, call->count, &shape->bytes);
+  for (unsigned r = 0; r < member->ranks; r++) {
+    TCCL_TRY(to_bytes(call, call->counts ? call->counts[r] : call->count, &shape->blocks[r]));
+    if (call->collective != TCCL_ALL_TO_ALL) continue;
+    TCCL_TRY(to_bytes(call, call->send_counts ? call->send_counts[r] : call->count,
+                      &shape->send_blocks[r]));
+  }
+  TCCL_REQUIRE(
+      !shape->private_counts || shape->blocks[member->rank] == shape->send_blocks[member->rank],
+      "the split sizes have rank %u send itself %" PRIu64 " bytes but receive %" PRIu64
+      "; they must be equal",
+      member->rank, shape->send_blocks[member->rank], shape->blocks[member->rank]);
+  return TCCL_OK;
+}
+
+/* A buffer as this rank uses it. */
+typedef struct buffer {
+  tccl_range range;
+  uint64_t own_block; /* its address */
+} buffer;
+
+static buffer buffer_of(const tccl_shape *shape, const tccl_call *call, tccl_buffer which) {
+  const tccl_collective_traits *traits = tccl_collective_of(shape->collective);
+  bool input = which == TCCL_INPUT;
+  bool on_root = input ? traits->input_on_root : traits->output_on_root;
+  tccl_extent extent = input ? traits->input : traits->output;
+  if (extent == TCCL_NOTHING || (on_root && shape->rank != shape->root)) return (buffer){{0, 0}, 0};
+
+  const void *address = input ? call->input : call->output;
+  if (extent != TCCL_ALL_BLOCKS) {
+    uint64_t bytes = extent == TCCL_WHOLE ? shape->bytes : shape->blocks[shape->rank];
+    return (buffer){tccl_range_at(address, bytes), (uintptr_t)address};
+  }
+  const uint64_t *blocks =
+      input && shape->collective == TCCL_ALL_TO_ALL ? shape->send_blocks : shape->blocks;
+  return (buffer){tccl_range_at(address, tccl_block_offset(blocks, shape->ranks)),
+                  (uintptr_t)address + tccl_block_offset(blocks, shape->rank)};
+}
+
+static bool is_in_place(const tccl_shape *shape, buffer input, buffer output) {
+  return shape->collective != TCCL_ALL_TO_ALL && input.own_block == output.own_block &&
+         tccl_overlap(input.range, output.range);
+}
+
+static bool overlaps(const tccl_shape *shape, buffer input, buffer output) {
+  return tccl_overlap(input.range, output.range) && !is_in_place(shape, input, output);
+}
+
+bool tccl_buffers_overlap(const tccl_member *member, const tccl_call *call) {
+  tccl_shape shape;
+  if (member->ranks > TCCL_MAX_RANKS || check_kind(member, call) || measure(member, call, &shape)) {
+    return false;
+  }
+  return overlaps(&shape, buffer_of(&shape, call, TCCL_INPUT),
+                  buffer_of(&shape, call, TCCL_OUTPUT));
+}
+
+static tccl_signature signature_of(const tccl_shape *shape, const tccl_call *call) {
+  const tccl_collective_traits *traits = tccl_collective_of(call->collective);
+  tccl_signature signature = {.collective = shape->collective, .root = shape->root};
+  if (traits->input == TCCL_NOTHING) return signature;
+  signature.dtype = (uint8_t)call->dtype;
+  signature.op = (uint8_t)(traits->reduces ? call->op : TCCL_SUM);
+  if (shape->private_counts) {
+    signature.blocks_hash = 1;
+    return signature;
+  }
+  uint64_t bytes = shape->bytes + shape->blocks[0];
+  for (unsigned r = 1; r < shape->ranks && !signature.blocks_hash; r++) {
+    if (shape->blocks[r] == shape->blocks[0]) continue;
+    bytes = tccl_block_offset(shape->blocks, shape->ranks);
+    signature.blocks_hash = (uint32_t)tccl_hash(shape->blocks, shape->ranks) | 1;
+  }
+  signature.count = bytes / tccl_dtype_of(call->dtype)->bytes;
+  return signature;
+}
+
+/* An input that lies in place in the output is only sent, unless the collective reduces. */
+static void mark_poisoned(const tccl_shape *shape, tccl_range input, tccl_range output,
+                          tccl_range *poisoned) {
+  bool keeps_input = shape->in_place && !tccl_collective_of(shape->collective)->reduces;
+  uint64_t bytes = output.end - output.begin;
+  poisoned[0].end = keeps_input ? tccl_max(input.begin, output.begin) - output.begin : bytes;
+  if (keeps_input) poisoned[1] = (tccl_range){input.end - output.begin, bytes};
+}
+
+tccl_status tccl_make_request(const tccl_member *member, const tccl_call *call,
+                              tccl_request *request) {
+  tccl_shape *shape = &request->shape;
+  TCCL_TRY(check_kind(member, call));
+  TCCL_TRY(measure(member, call, shape));
+  buffer input = buffer_of(shape, call, TCCL_INPUT);
+  buffer output = buffer_of(shape, call, TCCL_OUTPUT);
+  TCCL_TRY(tccl_check_buffer(call, "input", input.range));
+  TCCL_TRY(tccl_check_buffer(call, "output", output.range));
+  TCCL_REQUIRE(!overlaps(shape, input, output),
+               "input and output must be disjoint or exactly in place");
+  shape->in_place = is_in_place(shape, input, output);
+
+  uint64_t *bytes = request->buffer_bytes;
+  bytes[TCCL_INPUT] = input.range.end - input.range.begin;
+  bytes[TCCL_OUTPUT] = output.range.end - output.range.begin;
+  tccl_signature signature = signature_of(shape, call);
+  bool scales = signature.op == TCCL_PREMUL_SUM;
+  request->launch = (tccl_launch){
+      .signature = signature,
+      .buffers = {(char *)(uintptr_t)input.range.begin, (char *)(uintptr_t)output.range.begin},
+      .arithmetic = tccl_arithmetic_of(signature.dtype, signature.op),
+      .factor = scales ? call->factor : 0,
+      .factor_at = scales ? call->factor_at : NULL,
+      .input_bytes = bytes[TCCL_INPUT],
+      .counted_bytes = tccl_max(bytes[TCCL_INPUT], bytes[TCCL_OUTPUT])};
+  if (tccl_has_nan(call->dtype)) {
+    mark_poisoned(shape, input.range, output.range, request->launch.poisoned);
+  }
+  TCCL_TRY(tccl_add_extras(member, call, request));
+  request->blocks = (tccl_blocks){0};
+  for (unsigned r = 0; shape->private_counts && r < shape->ranks; r++) {
+    request->blocks.send_offsets[r] = tccl_block_offset(shape->send_blocks, r);
+    request->blocks.send_bytes[r] = shape->send_blocks[r];
+    request->blocks.receive_bytes[r] = shape->blocks[r];
+  }
+  return TCCL_OK;
+}

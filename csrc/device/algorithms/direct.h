@@ -1,0 +1,21 @@
+/* Direct: TMA moves the bytes straight between the ranks' buffers, in one round. */
+#ifndef TCCL_DEVICE_ALGORITHMS_DIRECT_H
+#define TCCL_DEVICE_ALGORITHMS_DIRECT_H
+
+#include "device/algorithms/staged.h"
+
+TCCL_INLINE tccl_outcome tccl_run_direct(const tccl_bulk_call *call, tccl_program_role direct) {
+  tccl_outcome outcome = {TCCL_PATH_DIRECT, 0};
+  bool staged = tccl_is_staged(call);
+  if (staged) outcome = tccl_staged_rounds(call);
+  tccl_run_rounds(call->launch, call->cta, call->pipeline,
+                  &call->programs[staged ? TCCL_STAGED_PROGRAM : direct],
+                  staged ? outcome.rounds : 1);
+  return outcome;
+}
+
+TCCL_INLINE tccl_outcome tccl_direct_body(const tccl_bulk_call *call) {
+  return tccl_run_direct(call, TCCL_OWN_PROGRAM);
+}
+
+#endif

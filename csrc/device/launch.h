@@ -1,0 +1,121 @@
+/* What the host hands an engine for one call, beside the programs. */
+#ifndef TCCL_DEVICE_LAUNCH_H
+#define TCCL_DEVICE_LAUNCH_H
+
+#include "device/layout.h"
+#include "plan/traits.h"
+
+/* The pipeline leaves room for the rest in a CTA's 227 KiB of shared memory. */
+enum { TCCL_MAX_STAGES = 16, TCCL_MAX_PIPELINE_BYTES = 220 << 10 };
+
+/* One rank's place in a group, on one engine. */
+typedef struct tccl_dev_comm {
+  tccl_state *state;
+  tccl_mailbox *mailbox;
+  tccl_segment_table *segments;
+  uint64_t timeout_ns;
+  uint8_t rank, ranks;
+  uint8_t stages;
+  uint32_t chunk_bytes;
+  tccl_layout layout;
+} tccl_dev_comm;
+
+typedef struct tccl_location {
+  uint32_t slot, generation;
+  uint64_t offset;
+} tccl_location;
+
+typedef struct tccl_range {
+  uint64_t begin, end;
+} tccl_range;
+
+typedef struct tccl_launch {
+  tccl_dev_comm comm;
+  tccl_signature signature;
+  char *buffers[2]; /* by tccl_buffer */
+  uint32_t id;      /* tells this launch from any other that might run beside it */
+  tccl_arithmetic arithmetic;
+  bool gated;             /* a gate has announced this call */
+  uint8_t staging_reason; /* if this rank's buffers turn out not to be shared */
+  double factor;
+  const double *factor_at;
+  uint64_t input_bytes, counted_bytes;
+  uint32_t staged_rounds;
+  tccl_location locations[2];
+  tccl_range poisoned[2]; /* the parts of the output that become NaN on a failure */
+} tccl_launch;
+
+/* Private counts, by peer. All zero for any other call. */
+typedef struct tccl_blocks {
+  uint64_t send_offsets[TCCL_MAX_RANKS], send_bytes[TCCL_MAX_RANKS], receive_bytes[TCCL_MAX_RANKS];
+} tccl_blocks;
+
+/* See tccl_pacing. */
+typedef struct tccl_pace {
+  uint64_t *counters;
+  uint64_t full, window_bytes;
+  uint32_t windows;
+  bool signals; /* its output, instead of waiting for its input */
+} tccl_pace;
+
+/* See tccl_norm. */
+typedef struct tccl_norm_job {
+  const char *residual, *weight;
+  char *totals, *normed;
+  uint64_t rows, width, row_bytes;
+  float epsilon;
+} tccl_norm_job;
+
+/* What few calls have, and only their kernels are given. One that is absent is all zeros. */
+typedef struct tccl_extras {
+  tccl_pace pace;
+  tccl_norm_job norm;
+} tccl_extras;
+
+enum {
+  TCCL_WORD_BYTES = 8,
+  TCCL_NORM_GROUP = 32,
+  TCCL_GROUP_BYTES = TCCL_NORM_GROUP * TCCL_WORD_BYTES
+};
+
+TCCL_PURE uint64_t tccl_row_groups(const tccl_norm_job *norm) {
+  return tccl_divide_up(norm->row_bytes, TCCL_GROUP_BYTES);
+}
+
+/* Whether the norm runs inside the call, which needs rows of whole, aligned words, and room for a
+ * word from each group in half a slot of the LL buffer. Ranks may differ in this, as they send
+ * alike.
+ */
+TCCL_PURE bool tccl_fuses_norm(const tccl_launch *launch, const tccl_norm_job *norm) {
+  uint64_t alignment = norm->row_bytes | (uintptr_t)norm->residual | (uintptr_t)norm->weight |
+                       (uintptr_t)norm->totals | (uintptr_t)norm->normed;
+  return norm->width && tccl_is_ll(launch->signature.algorithm) &&
+         alignment % TCCL_WORD_BYTES == 0 &&
+         norm->rows * tccl_row_groups(norm) * TCCL_WORD_BYTES <= TCCL_LL_SLOT_BYTES / 2;
+}
+
+enum { TCCL_MAX_BATCH = 64 };
+
+typedef struct tccl_batch_message {
+  char *buffer;
+  uint64_t bytes;
+  uint8_t send, peer;
+  int16_t after; /* the message before it on its channel, or -1 */
+} tccl_batch_message;
+
+typedef struct tccl_batch {
+  uint32_t count;
+  tccl_batch_message messages[TCCL_MAX_BATCH];
+} tccl_batch;
+
+TCCL_PURE bool tccl_is_ll_message(uint64_t bytes) { return bytes <= TCCL_LL_MESSAGE_BYTES; }
+
+/* Sender and receiver split a message over lanes by its size alone, whatever their batches hold.
+ * An LL message takes the first lane. */
+TCCL_PURE unsigned tccl_message_lanes(const tccl_layout *layout, uint64_t bytes) {
+  const uint64_t least_lane_bytes = 32 << 10;
+  if (tccl_is_ll_message(bytes)) return 1;
+  return (unsigned)tccl_min(bytes / least_lane_bytes, layout->channel_lanes);
+}
+
+#endif

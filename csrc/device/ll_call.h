@@ -1,0 +1,70 @@
+/* An LL call: the data goes out with the announcement, and no rank waits for the others to end. */
+#ifndef TCCL_DEVICE_LL_CALL_H
+#define TCCL_DEVICE_LL_CALL_H
+
+#include "device/handshake.h"
+#include "device/norm_epilogue.h"
+
+/* The epilogue of a call, in place of its plain output. With none, it is all zeros. */
+typedef struct tccl_epilogue {
+  const tccl_norm_job *norm;
+  tccl_dtype dtype;
+} tccl_epilogue;
+
+TCCL_INLINE void tccl_run_epilogue(const tccl_ll_call *call, tccl_epilogue epilogue) {
+  if (epilogue.norm) tccl_norm_epilogue(call, epilogue.norm, epilogue.dtype);
+}
+
+TCCL_INLINE void tccl_poison_epilogue(const tccl_launch *launch, tccl_epilogue epilogue) {
+  if (epilogue.norm) tccl_poison_normed(launch, epilogue.norm);
+}
+
+/* `word` is the thread's first, and `data` what that holds. The data threads do not wait for the
+ * ranks to agree: tags keep other calls' data out, and if the ranks differ the call fails when it
+ * ends. False if the body must not run. */
+TCCL_INLINE bool tccl_send_and_agree(const tccl_ll_call *call, tccl_word word, uint64_t data) {
+  const tccl_launch *launch = call->launch;
+  while (word.bytes) {
+    tccl_send_word(call, &word, data);
+    tccl_next_word(launch, &call->program->sent, tccl_is_sharded(call->algorithm), &word);
+    if (word.bytes) data = tccl_read_input(launch, &word);
+  }
+  tccl_wake_receivers(call);
+  if (tccl_first_warp_ranks(launch->comm.ranks)) tccl_agree(launch, NULL, call->cta);
+  /* Where only one CTA announces and carries, every rank's has started by now. */
+  if (launch->signature.ctas == 1 && !launch->gated) tccl_dependent_launch_trigger_once_served();
+  /* The factors come with the announcements. A CTA of one thread has read those by now anyway. */
+  bool agrees_first = launch->arithmetic.op == TCCL_PREMUL_SUM || TCCL_WARP_THREADS == 1;
+  return !agrees_first || !tccl_sync_stopped(call->cta);
+}
+
+/* For all threads of a CTA. */
+TCCL_INLINE void tccl_run_ll(tccl_ll_call call, tccl_epilogue epilogue) {
+  const tccl_launch *launch = call.launch;
+  bool sharded = tccl_is_sharded(call.algorithm);
+  tccl_word sent = tccl_first_word(launch, &call.program->sent, call.index, sharded);
+  call.received = tccl_first_word(launch, &call.program->received, call.index, sharded);
+  tccl_dependent_launch_wait();
+  uint64_t data = sent.bytes ? tccl_read_input(launch, &sent) : 0; /* while the epoch is claimed */
+  tccl_prefetch_input(launch);
+  if (!tccl_enter(launch, NULL, call.cta, call.index, !launch->gated)) {
+    if (call.index == 0) tccl_poison_epilogue(launch, epilogue);
+    return;
+  }
+  char *workspaces[TCCL_MAX_RANKS];
+  call.epoch = call.cta->epoch;
+  call.workspaces = workspaces;
+  TCCL_FOR_FIRST_RANKS(rank, call.most_ranks) workspaces[rank] = call.cta->workspaces[rank];
+
+  if (tccl_send_and_agree(&call, sent, data)) {
+    tccl_ll_body(&call);
+    tccl_run_epilogue(&call, epilogue);
+  }
+
+  tccl_departure departure = tccl_depart(launch, call.cta, false);
+  if (departure == TCCL_EARLY) return;
+  tccl_end_call(launch, call.cta, departure == TCCL_LAST_OF_FAILED, tccl_ll_path(&call));
+  if (departure == TCCL_LAST_OF_FAILED) tccl_poison_epilogue(launch, epilogue);
+}
+
+#endif

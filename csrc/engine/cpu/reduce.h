@@ -1,0 +1,16 @@
+#ifndef TCCL_ENGINE_CPU_REDUCE_H
+#define TCCL_ENGINE_CPU_REDUCE_H
+
+#include "plan/traits.h"
+
+typedef struct tccl_reduce_job {
+  tccl_arithmetic arithmetic;
+  const double *factors;
+  char *const *addresses; /* the sources, then the destinations; these may be the same memory */
+  unsigned sources, destinations;
+  uint64_t bytes;
+} tccl_reduce_job;
+
+void tccl_cpu_reduce(const tccl_reduce_job *job);
+
+#endif

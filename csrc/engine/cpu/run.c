@@ -1,0 +1,174 @@
+#include "engine/cpu/run.h"
+
+#include <fenv.h>
+#include <string.h>
+
+#include "engine/cpu/primitives.h"
+#include "engine/cpu/reduce.h"
+
+#include "device/transfer.h"
+
+/* A transfer is complete when tccl_move returns, so there is nothing to keep or to drain. */
+typedef void tccl_pipeline;
+
+static _Thread_local bool wrote_output;
+
+static void tccl_drain(tccl_pipeline *pipeline) { (void)pipeline; }
+
+static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_pipeline *pipeline,
+                      const tccl_transfer *transfer, tccl_operation operation) {
+  (void)pipeline;
+  TCCL_STEP();
+  const tccl_entry *entry = transfer->entry;
+  char *addresses[2 * TCCL_MAX_RANKS] = {NULL};
+  for (unsigned i = 0; i < entry->sources + entry->destinations; i++) {
+    addresses[i] = tccl_address(cta, transfer, i);
+    wrote_output |= i >= entry->sources &&
+                    transfer->program->regions[entry->first_region + i].buffer == TCCL_OUTPUT;
+  }
+  if (operation == TCCL_COPY) {
+    for (unsigned d = 1; d <= entry->destinations; d++) {
+      memcpy(tccl_address(cta, transfer, d), tccl_address(cta, transfer, 0), transfer->bytes);
+    }
+    return;
+  }
+  tccl_reduce_job job = {launch->arithmetic, cta->factors,        addresses,
+                         entry->sources,     entry->destinations, transfer->bytes};
+  if (operation == TCCL_ACCUMULATE) {
+    addresses[2] = addresses[1];
+    job.sources = 2;
+  }
+  tccl_cpu_reduce(&job);
+}
+
+TCCL_INLINE void tccl_prefetch(const char *address) { (void)address; }
+TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) { (void)launch; }
+
+enum { TCCL_WARP_THREADS = 1 };
+
+TCCL_INLINE unsigned tccl_data_thread(void) { return 0; }
+TCCL_INLINE unsigned tccl_data_threads(void) { return 1; }
+
+/* A copy of constant size is one instruction. */
+TCCL_INLINE void copy_word(void *to, const void *from, unsigned bytes) {
+  if (bytes == sizeof(uint64_t)) {
+    memcpy(to, from, sizeof(uint64_t));
+  } else {
+    memcpy(to, from, bytes);
+  }
+}
+
+TCCL_INLINE uint64_t tccl_read_word(const char *address, unsigned bytes) {
+  uint64_t word = 0;
+  copy_word(&word, address, bytes);
+  return word;
+}
+
+TCCL_INLINE void tccl_write_word(char *address, unsigned bytes, uint64_t word) {
+  wrote_output = true;
+  copy_word(address, &word, bytes);
+}
+
+static uint64_t reduce_word(const tccl_launch *launch, const uint64_t *terms,
+                            const double *factors) {
+  unsigned count = launch->comm.ranks;
+  uint64_t result = 0;
+  char *addresses[TCCL_MAX_RANKS + 1];
+  for (unsigned s = 0; s < count; s++) addresses[s] = (char *)&terms[s];
+  addresses[count] = (char *)&result;
+  tccl_cpu_reduce(
+      &(tccl_reduce_job){launch->arithmetic, factors, addresses, count, 1, sizeof result});
+  return result;
+}
+
+static float tccl_sum_by_halves(const float *own_lanes) {
+  float sums[TCCL_NORM_GROUP];
+  memcpy(sums, own_lanes, sizeof sums);
+  for (unsigned half = TCCL_NORM_GROUP / 2; half; half /= 2) {
+    for (unsigned i = 0; i < half; i++) sums[i] += sums[i + half];
+  }
+  return sums[0];
+}
+
+#include "device/bulk_call.h"
+#include "device/ll_call.h"
+
+/* A constant type in each case lets the compiler specialise the loops. */
+static void norm_rows(const tccl_norm_job *norm, tccl_dtype dtype) {
+  float lanes[TCCL_NORM_GROUP];
+  if (dtype == TCCL_BFLOAT16) {
+    tccl_norm_rows(norm, TCCL_BFLOAT16, lanes, 0, 1);
+  } else if (dtype == TCCL_FLOAT16) {
+    tccl_norm_rows(norm, TCCL_FLOAT16, lanes, 0, 1);
+  } else {
+    tccl_norm_rows(norm, TCCL_FLOAT32, lanes, 0, 1);
+  }
+}
+
+bool tccl_cpu_run(const tccl_launch *launch, const tccl_blocks *blocks, const tccl_extras *extras,
+                  const tccl_schedule *schedule) {
+  /* The caller's thread may flush subnormals, or round another way. */
+  fenv_t callers;
+  (void)fegetenv(&callers);
+  (void)fesetenv(FE_DFL_ENV);
+  tccl_cta cta = {0};
+  tccl_dtype dtype = launch->arithmetic.dtype;
+  bool fused = tccl_fuses_norm(launch, &extras->norm);
+  bool ll = tccl_is_ll(schedule->algorithm);
+  if (launch->gated) tccl_run_gate(launch, ll ? NULL : blocks, &cta);
+  for (unsigned index = 0; index < schedule->ctas; index++) {
+    if (ll) {
+      tccl_run_ll((tccl_ll_call){schedule->algorithm, launch->comm.ranks, reduce_word, fused,
+                                 launch, &schedule->ll, &cta, index},
+                  (tccl_epilogue){fused ? &extras->norm : NULL, dtype});
+    } else {
+      tccl_run_bulk(&(tccl_bulk_call){schedule->algorithm, launch, blocks, &extras->pace,
+                                      schedule->programs, &cta, NULL},
+                    index);
+    }
+  }
+  bool succeeded = !tccl_load_relaxed(&launch->comm.state->stopped);
+  if (extras->norm.width && !fused && succeeded) norm_rows(&extras->norm, dtype);
+  if (!succeeded) tccl_poison_normed(launch, &extras->norm);
+  (void)fesetenv(&callers);
+  return succeeded;
+}
+
+/* In one process, peers write a rank's output themselves, once they hold every announcement. */
+static bool peers_may_have_written(const tccl_launch *launch) {
+  const tccl_state *state = launch->comm.state;
+  uint64_t epoch = tccl_load_relaxed(&state->epoch);
+  if (tccl_is_ll(launch->signature.algorithm) ||
+      launch->locations[TCCL_OUTPUT].slot == TCCL_UNSHARED_SLOT ||
+      tccl_cause_of(tccl_load_relaxed(&state->stopped)) == TCCL_MISMATCH) {
+    return false;
+  }
+  TCCL_FOR_RANKS(peer, tccl_first_warp_peers(&launch->comm)) {
+    const tccl_signal_pad *pad = (const tccl_signal_pad *)state->workspaces[peer];
+    bool holds_all = true;
+    for (unsigned rank = 0; rank < launch->comm.ranks; rank++) {
+      uint64_t word = tccl_load_relaxed(pad->announcements[tccl_parity(epoch)][rank]);
+      holds_all &= tccl_tag_of(word) == tccl_tag(epoch);
+    }
+    if (holds_all) return true;
+  }
+  return false;
+}
+
+bool tccl_cpu_try(const tccl_launch *launch, const tccl_blocks *blocks, const tccl_extras *extras,
+                  const tccl_schedule *schedule) {
+  /* A paced call's consumer is released either way, and must find NaNs. */
+  if (extras->pace.window_bytes) return tccl_cpu_run(launch, blocks, extras, schedule);
+  tccl_launch sparing = *launch;
+  sparing.poisoned[0] = sparing.poisoned[1] = (tccl_range){0, 0};
+  wrote_output = false;
+  if (tccl_cpu_run(&sparing, blocks, extras, schedule)) return true;
+  if (wrote_output || peers_may_have_written(launch)) tccl_cpu_poison(launch, extras);
+  return false;
+}
+
+void tccl_cpu_poison(const tccl_launch *launch, const tccl_extras *extras) {
+  tccl_poison_output(launch);
+  tccl_poison_normed(launch, &extras->norm);
+  tccl_release_consumer(&extras->pace);
+}

@@ -1,0 +1,263 @@
+/* The CUDA engine's life. A rank posts its info at its first CUDA call of any kind; a collective
+ * then needs every rank's, and a message only its peer's. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bootstrap/steps.h"
+#include "engine/cuda/enqueue.h"
+#include "engine/cuda/workspace.h"
+#include "engine/trim.h"
+#include "memory/cuda/context.h"
+#include "memory/cuda/driver.h"
+
+enum { CHANNELS_BYTES = 24 << 20, PIECE_BYTES = 512 << 10 };
+
+static_assert(sizeof(tccl_gpu_info) <= TCCL_MAX_RECORD_BYTES, "an info can be posted");
+
+bool tccl_has_cuda(void) { return true; }
+
+/* Its name lasts until this thread's next step. */
+static tccl_step step_of(tccl_cuda *cuda, const char *kind, unsigned number) {
+  static _Thread_local char name[32];
+  (void)snprintf(name, sizeof name, "%s/%u", kind, number);
+  return (tccl_step){cuda->base.config.bootstrap, name, sizeof *cuda->infos, cuda->infos};
+}
+
+/* This rank's own error comes back to it through the store, in the words that its peers get. */
+static tccl_status post_info(tccl_cuda *cuda, tccl_status own) {
+  tccl_step step = step_of(cuda, "gpu", cuda->resumptions);
+  cuda->infos_read = 0;
+  return tccl_post(&step, own);
+}
+
+static tccl_status read_infos(tccl_cuda *cuda, uint32_t ranks) {
+  tccl_step step = step_of(cuda, "gpu", cuda->resumptions);
+  ranks |= tccl_rank_bit(step.bootstrap->rank);
+  TCCL_TRY(tccl_collect(&step, ranks & ~cuda->infos_read));
+  cuda->infos_read |= ranks;
+  return TCCL_OK;
+}
+
+static tccl_status allocate(tccl_cuda *cuda, int device) {
+  const tccl_engine_config *config = &cuda->base.config;
+  tccl_gpu *gpu = &cuda->infos[config->bootstrap->rank].gpu;
+  unsigned lanes = (unsigned)tccl_min(config->budget.max_ctas, TCCL_CHANNEL_LANES);
+  uint64_t piece_bytes = CHANNELS_BYTES / (config->bootstrap->ranks * lanes * TCCL_CHANNEL_SLOTS);
+  piece_bytes = tccl_round_down(tccl_min(piece_bytes, PIECE_BYTES), TCCL_CUT_BYTES);
+  TCCL_TRY(
+      tccl_engine_configure(&cuda->base, &tccl_cuda_driver, device, lanes, (uint32_t)piece_bytes));
+  TCCL_TRY(tccl_identify_gpu(device, gpu));
+  if (!gpu->runs_engine) return TCCL_OK;
+  TCCL_TRY(tccl_state_allocate(cuda));
+  return tccl_workspace_allocate(cuda);
+}
+
+static tccl_status check_local_device(const tccl_bootstrap *bootstrap, int device) {
+  const char *blocking = getenv("CUDA_LAUNCH_BLOCKING");
+  TCCL_REQUIRE(bootstrap->ranks == 1 || !blocking || *blocking != '1',
+               "under CUDA_LAUNCH_BLOCKING=1, one thread cannot launch ranks that wait for each "
+               "other; unset it");
+  int present = 0;
+  TCCL_TRY(tccl_cuda_checked(cudaGetDeviceCount(&present), "counting the GPUs"));
+  TCCL_REQUIRE(device >= 0 && device < present, "there is no cuda:%d among the %d GPUs", device,
+               present);
+  return TCCL_OK;
+}
+
+/* Before any wait for peers. The first time, it takes the device and posts this rank's info. */
+static tccl_status attach(tccl_cuda *cuda, int device, cudaStream_t stream) {
+  const tccl_bootstrap *bootstrap = cuda->base.config.bootstrap;
+  unsigned long long capture = 0;
+  TCCL_TRY(bootstrap->local ? check_local_device(bootstrap, device)
+                            : tccl_capture_of(stream, &capture));
+  TCCL_REQUIRE(!capture,
+               "%s cannot be set up under CUDA graph capture; make one such call before "
+               "capturing, or pass device_id",
+               bootstrap->name);
+  if (cuda->base.attached) return TCCL_OK;
+  cuda->local = bootstrap->local;
+  tccl_status own = allocate(cuda, device);
+  cuda->base.attached = true;
+  tccl_trim_watch(&cuda->base);
+  return post_info(cuda, own);
+}
+
+static tccl_status require_served(const tccl_cuda *cuda, unsigned a, unsigned b) {
+  tccl_text reason = {""};
+  bool served = tccl_pair_is_served(&cuda->infos[a].gpu, a, &cuda->infos[b].gpu, b, &reason);
+  return served ? TCCL_OK : tccl_error(TCCL_HANDED_ON, "%s", reason.chars);
+}
+
+/* Itself included. */
+static int ranks_beside(const tccl_cuda *cuda, unsigned rank) {
+  int count = 1;
+  for (unsigned other = 0; other < cuda->base.comm.ranks; other++) {
+    count += other != rank && tccl_same_gpu(&cuda->infos[other].gpu, &cuda->infos[rank].gpu);
+  }
+  return count;
+}
+
+/* From all the infos, so that every rank comes to the same tuning. */
+static void describe_hardware(tccl_cuda *cuda) {
+  tccl_engine *engine = &cuda->base;
+  const tccl_gpu_info *infos = cuda->infos;
+  bool alike = true;
+  bool shared = false;
+  for (unsigned a = 0; a < engine->comm.ranks; a++) {
+    int sharers = ranks_beside(cuda, a);
+    int sms = infos[a].gpu.sms / sharers;
+    if (!a || sms < engine->fewest_sms) engine->fewest_sms = sms;
+    alike &= !strcmp(infos[a].gpu.model, infos[0].gpu.model);
+    shared |= sharers > 1;
+  }
+  if (shared) engine->config.policy.defaults = &tccl_shared_gpu_defaults;
+  (void)snprintf(engine->hardware, sizeof engine->hardware, "%s%s",
+                 alike ? infos[0].gpu.model : "mixed GPUs", shared ? ", ranks share a GPU" : "");
+}
+
+/* A local group counts once, by its busiest GPU. Its ranks there must all fit at once. */
+static tccl_status count_demand(tccl_cuda *cuda) {
+  const tccl_dev_comm *comm = &cuda->base.comm;
+  int ctas = (int)cuda->base.config.budget.max_ctas;
+  int sharers = ranks_beside(cuda, comm->rank);
+  for (unsigned rank = 0; cuda->local && rank < comm->ranks; rank++) {
+    int there = ranks_beside(cuda, rank);
+    if (there > sharers) sharers = there;
+    if (there <= 1 || there * ctas <= cuda->infos[rank].gpu.sms) continue;
+    tccl_text cause = {""};
+    tccl_append(&cause, "%d ranks share a GPU of %d SMs, so max_ctas must be below %d", there,
+                cuda->infos[rank].gpu.sms, cuda->infos[rank].gpu.sms / there + 1);
+    return tccl_common_error(cause.chars);
+  }
+  if (!cuda->local || !comm->rank) cuda->demand = sharers * ctas;
+  tccl_cuda_demand += cuda->demand;
+  return TCCL_OK;
+}
+
+static tccl_status open_engine(tccl_engine *engine, int device, void *stream) {
+  tccl_cuda *cuda = tccl_cuda_of(engine);
+  unsigned ranks = engine->config.bootstrap->ranks;
+  TCCL_TRY(attach(cuda, device, stream));
+  TCCL_TRY(read_infos(cuda, tccl_all_ranks(ranks)));
+  for (unsigned a = 0; a < ranks; a++) {
+    for (unsigned b = a; b < ranks; b++) TCCL_TRY(require_served(cuda, a, b));
+  }
+  TCCL_TRY(tccl_workspaces_map(cuda, tccl_all_ranks(ranks)));
+  describe_hardware(cuda);
+  return count_demand(cuda);
+}
+
+/* A pair decides by itself, since either rank may not have opened the engine yet. */
+static tccl_status connect_peer(tccl_engine *engine, unsigned peer, int device, void *stream) {
+  tccl_cuda *cuda = tccl_cuda_of(engine);
+  if (!(cuda->infos_read & tccl_rank_bit(peer))) {
+    TCCL_TRY(attach(cuda, device, stream));
+    TCCL_TRY(read_infos(cuda, tccl_rank_bit(peer)));
+  }
+  TCCL_TRY(require_served(cuda, engine->comm.rank, peer));
+  return tccl_workspaces_map(cuda, tccl_rank_bit(peer));
+}
+
+static void receive(tccl_engine *engine, const tccl_control_message *message, int *descriptor) {
+  (void)descriptor;
+  engine->mapped_by |= tccl_rank_bit(message->from_rank);
+}
+
+static tccl_status is_capturing(tccl_engine *engine, void *stream, bool *capturing) {
+  tccl_cuda_visit visit;
+  unsigned long long capture = 0;
+  TCCL_TRY(tccl_cuda_enter(engine->memory.device, &visit));
+  tccl_status status = tccl_cuda_leave(&visit, tccl_capture_of(stream, &capture));
+  *capturing = capture != 0;
+  return status;
+}
+
+static tccl_status require_balance(tccl_cuda *cuda, tccl_traffic own) {
+  tccl_step step = step_of(cuda, "balance", cuda->steps++);
+  return tccl_require_balance(step.bootstrap, step.name, own);
+}
+
+/* A message in a channel would go with the workspace. The host's counts show one without waiting
+ * for its kernel, and the device's include replays. */
+static tccl_status drain(tccl_cuda *cuda) {
+  tccl_engine *engine = &cuda->base;
+  TCCL_TRY(require_balance(cuda, tccl_posted_traffic(&engine->counts)));
+  tccl_host_wait wait = {.bootstrap = engine->config.bootstrap};
+  tccl_await_device(engine, &wait);
+  TCCL_TRY(tccl_wait_status(&wait));
+  tccl_cursors cursors;
+  TCCL_TRY(tccl_cuda_driver.read(engine->memory.device, &cursors, &engine->comm.state->cursors,
+                                 sizeof cursors));
+  tccl_traffic passed = {.unknown = false};
+  for (unsigned c = 0; c < 2 * TCCL_MAX_RANKS; c++) {
+    for (unsigned lane = 0; lane < TCCL_CHANNEL_LANES; lane++) {
+      passed.amounts[c % 2][c / 2] += cursors.pieces[c % 2][c / 2][lane];
+    }
+  }
+  return require_balance(cuda, passed);
+}
+
+static tccl_status suspend(tccl_engine *engine) {
+  tccl_cuda *cuda = tccl_cuda_of(engine);
+  TCCL_TRY(drain(cuda));
+  tccl_status own = tccl_state_stop(engine, TCCL_SUSPENDED);
+  tccl_workspaces_free(cuda);
+  tccl_memory_trim();
+  /* The memory is back only when every peer has unmapped it. */
+  tccl_step step = step_of(cuda, "suspended", cuda->resumptions);
+  return tccl_exchange_records(&step, own);
+}
+
+static tccl_status resume(tccl_engine *engine) {
+  static const tccl_cursors fresh;
+  tccl_cuda *cuda = tccl_cuda_of(engine);
+  uint32_t all = tccl_all_ranks(engine->comm.ranks);
+  cuda->resumptions++;
+  TCCL_TRY(post_info(cuda, tccl_workspace_allocate(cuda)));
+  TCCL_TRY(read_infos(cuda, all));
+  tccl_status own = tccl_workspaces_map(cuda, all);
+  if (!own) {
+    own = tccl_cuda_driver.write(engine->memory.device, &engine->comm.state->cursors, &fresh,
+                                 sizeof fresh);
+  }
+  if (!own) own = tccl_state_stop(engine, TCCL_NO_CAUSE);
+  tccl_step step = step_of(cuda, "resumed", cuda->resumptions);
+  return tccl_exchange_records(&step, own);
+}
+
+/* No abort can reach the kernels from here on. The mailbox ends those that wait, and the state
+ * later replays. */
+static bool close_engine(tccl_engine *engine, bool idle) {
+  tccl_cuda *cuda = tccl_cuda_of(engine);
+  *(_Atomic uint64_t *)&engine->mailbox->stop =
+      tccl_error_code(TCCL_DESTROYED, engine->comm.rank, 0);
+  if (engine->captured) {
+    tccl_state_stop(engine, TCCL_DESTROYED);
+    tccl_tombstone_init(&cuda->tombstone, engine);
+    if (idle) tccl_tombstone_arm(&cuda->tombstone);
+    cuda->tombstone_armed = idle;
+  }
+  tccl_cuda_demand -= cuda->demand;
+  return true;
+}
+
+tccl_status tccl_cuda_engine_create(const tccl_engine_config *config, tccl_engine **engine) {
+  static const tccl_engine_ops ops = {.open = open_engine,
+                                      .connect = connect_peer,
+                                      .run_now = tccl_enqueue_and_wait,
+                                      .run = tccl_enqueue_calls,
+                                      .exchange = tccl_enqueue_messages,
+                                      .barrier = tccl_enqueue_nothing,
+                                      .idle = tccl_enqueued_have_ended,
+                                      .receive = receive,
+                                      .await_device = tccl_await_device,
+                                      .is_capturing = is_capturing,
+                                      .suspend = suspend,
+                                      .resume = resume,
+                                      .close = close_engine,
+                                      .free = tccl_cuda_engine_free};
+  TCCL_TRY(tccl_engine_create(TCCL_CUDA_ENGINE, &ops, sizeof(tccl_cuda), config, engine));
+  pthread_mutex_init(&tccl_cuda_of(*engine)->launch_lock, NULL);
+  return TCCL_OK;
+}

@@ -1,0 +1,37 @@
+/* The CUDA engine, as the files of this folder share it. */
+#ifndef TCCL_ENGINE_CUDA_STATE_H
+#define TCCL_ENGINE_CUDA_STATE_H
+
+#include "engine/cuda/order.h"
+#include "engine/cuda/topology.h"
+#include "engine/tombstones.h"
+
+typedef struct tccl_gpu_info {
+  tccl_gpu gpu;
+  tccl_handle workspace;
+  /* For the ranks of a local group. */
+  char *workspace_address;
+  int device;
+} tccl_gpu_info;
+
+typedef struct tccl_cuda {
+  tccl_engine base;
+  bool local; /* as the bootstrap's, which a deferred free outlives */
+
+  /* For one set-up at a time. */
+  tccl_gpu_info infos[TCCL_MAX_RANKS];
+  uint32_t infos_read;
+  unsigned resumptions; /* each has keys of its own in the store */
+  unsigned steps;       /* likewise */
+  int demand;           /* the CTAs that the group's ranks on this GPU could have waiting */
+
+  pthread_mutex_t launch_lock;
+  tccl_order collectives;
+  tccl_order channels[2][TCCL_MAX_RANKS];
+  tccl_tombstone tombstone; /* once a captured engine is closed */
+  bool tombstone_armed;
+} tccl_cuda;
+
+static inline tccl_cuda *tccl_cuda_of(tccl_engine *engine) { return (tccl_cuda *)engine; }
+
+#endif

@@ -1,0 +1,112 @@
+#include "engine/cuda/topology.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/launch.h"
+#include "memory/cuda/context.h"
+
+enum { HOPPER = 9, NVML_NVLINK_CAPABILITY = 2, NVML_UUID_CHARS = 96 };
+
+/* NVML comes with the driver, not with every toolkit. Each of these returns 0 on success. */
+static struct {
+  int (*count)(unsigned *count);
+  int (*device)(unsigned index, void **device);
+  int (*uuid)(void *device, char *uuid, unsigned capacity);
+  int (*p2p_status)(void *from, void *to, int capability, int *status);
+  bool ready;
+} nvml;
+
+static bool find(void *library, const char *name, void *function) {
+  void *found = dlsym(library, name);
+  memcpy(function, (const void *)&found, sizeof found);
+  return found != NULL;
+}
+
+static void load_nvml(void) {
+  void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+  int (*initialize)(void) = NULL;
+  nvml.ready = library && find(library, "nvmlInit_v2", (void *)&initialize) &&
+               find(library, "nvmlDeviceGetCount_v2", (void *)&nvml.count) &&
+               find(library, "nvmlDeviceGetHandleByIndex_v2", (void *)&nvml.device) &&
+               find(library, "nvmlDeviceGetUUID", (void *)&nvml.uuid) &&
+               find(library, "nvmlDeviceGetP2PStatus", (void *)&nvml.p2p_status) && !initialize();
+}
+
+/* NVML writes it as "GPU-" and hexadecimal digits, with dashes between the groups. */
+static bool device_at(unsigned index, void **device, tccl_uuid *uuid) {
+  char text[NVML_UUID_CHARS] = "";
+  if (nvml.device(index, device) || nvml.uuid(*device, text, sizeof text)) return false;
+  const char *at = text + strlen("GPU");
+  for (size_t b = 0; b < sizeof uuid->bytes; b++, at += 2) {
+    if (*at == '-') at++;
+    uuid->bytes[b] = (unsigned char)strtoul((char[]){at[0], at[1], '\0'}, NULL, 16);
+  }
+  return true;
+}
+
+static bool same_uuid(const tccl_uuid *a, const tccl_uuid *b) { return !memcmp(a, b, sizeof *a); }
+
+static void find_links(tccl_gpu *gpu) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, load_nvml);
+  unsigned count = 0;
+  if (!nvml.ready || nvml.count(&count)) return;
+  void *own = NULL;
+  void *other = NULL;
+  tccl_uuid uuid;
+  for (unsigned index = 0; index < count; index++) {
+    if (device_at(index, &other, &uuid) && same_uuid(&uuid, &gpu->uuid)) own = other;
+  }
+  for (unsigned index = 0; own && index < count && gpu->linked_count < TCCL_MAX_RANKS; index++) {
+    int status = -1;
+    if (!device_at(index, &other, &uuid) || other == own) continue;
+    if (nvml.p2p_status(own, other, NVML_NVLINK_CAPABILITY, &status) || status) continue;
+    gpu->linked[gpu->linked_count++] = uuid;
+  }
+}
+
+tccl_status tccl_identify_gpu(int device, tccl_gpu *gpu) {
+  struct cudaDeviceProp properties;
+  TCCL_TRY(tccl_cuda_checked(cudaGetDeviceProperties(&properties, device), "identifying the GPU"));
+  *gpu = (tccl_gpu){.memory_bytes = properties.totalGlobalMem,
+                    .major = properties.major,
+                    .minor = properties.minor,
+                    .sms = properties.multiProcessorCount,
+                    .runs_engine = properties.major >= HOPPER &&
+                                   properties.sharedMemPerBlockOptin > TCCL_MAX_PIPELINE_BYTES};
+  memcpy(&gpu->uuid, &properties.uuid, sizeof gpu->uuid);
+  memcpy(gpu->model, properties.name, strnlen(properties.name, sizeof gpu->model - 1));
+  find_links(gpu);
+  return TCCL_OK;
+}
+
+bool tccl_same_gpu(const tccl_gpu *a, const tccl_gpu *b) { return same_uuid(&a->uuid, &b->uuid); }
+
+static bool sees_link(const tccl_gpu *from, const tccl_gpu *to) {
+  for (unsigned l = 0; l < from->linked_count; l++) {
+    if (same_uuid(&from->linked[l], &to->uuid)) return true;
+  }
+  return tccl_same_gpu(from, to);
+}
+
+static bool runs_engine(const tccl_gpu *gpu, unsigned rank, tccl_text *reason) {
+  if (!gpu->runs_engine) {
+    tccl_append(
+        reason,
+        "the GPU of rank %u (compute capability %d.%d) lacks Hopper's TMA or its 227 KiB of "
+        "shared memory",
+        rank, gpu->major, gpu->minor);
+  }
+  return gpu->runs_engine;
+}
+
+bool tccl_pair_is_served(const tccl_gpu *a, unsigned rank_a, const tccl_gpu *b, unsigned rank_b,
+                         tccl_text *reason) {
+  if (!runs_engine(a, rank_a, reason) || !runs_engine(b, rank_b, reason)) return false;
+  if (sees_link(a, b) && sees_link(b, a)) return true;
+  tccl_append(reason, "NVML shows no NVLink between the GPUs of ranks %u and %u", rank_a, rank_b);
+  return false;
+}

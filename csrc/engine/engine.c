@@ -1,0 +1,130 @@
+#include "engine/engine.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "memory/segments.h"
+
+enum { CACHED_SCHEDULES = 128 };
+
+/* An entry of all zeros matches no shape, since a shape has ranks. */
+typedef struct cached_schedule {
+  tccl_shape shape;
+  uint64_t pinned;
+  unsigned stages, chunk_bytes;
+  tccl_schedule schedule;
+} cached_schedule;
+
+typedef struct tccl_schedules {
+  tccl_plans plans;
+  cached_schedule entries[CACHED_SCHEDULES];
+} tccl_schedules;
+
+tccl_status tccl_engine_create(tccl_engine_kind kind, const tccl_engine_ops *ops, size_t bytes,
+                               const tccl_engine_config *config, tccl_engine **engine) {
+  size_t page_bytes = (size_t)getpagesize(); /* the mailbox has whole pages, since CUDA pins it */
+  size_t mailbox_bytes = tccl_round_up(sizeof(tccl_mailbox), page_bytes);
+  tccl_mailbox *mailbox = aligned_alloc(page_bytes, mailbox_bytes);
+  tccl_engine *made = *engine = mailbox ? calloc(1, bytes) : NULL;
+  if (!made) {
+    free(mailbox);
+    return tccl_system_error("allocating an engine");
+  }
+  made->ops = ops;
+  made->config = *config;
+  made->mailbox = memset(mailbox, 0, mailbox_bytes);
+  made->memory = (tccl_memory){config->bootstrap, kind, .device = TCCL_HOST,
+                               .shares = config->policy.path != TCCL_ROUTE_STAGED,
+                               .share_limit_bytes = config->share_limit_bytes};
+  return TCCL_OK;
+}
+
+tccl_status tccl_engine_configure(tccl_engine *engine, const tccl_driver *driver, int device,
+                                  unsigned lanes, uint32_t piece_bytes) {
+  const tccl_engine_config *config = &engine->config;
+  unsigned ranks = config->bootstrap->ranks;
+  engine->memory.driver = driver;
+  engine->memory.device = device;
+  engine->comm = (tccl_dev_comm){
+      .rank = (uint8_t)config->bootstrap->rank,
+      .ranks = (uint8_t)ranks,
+      .stages = (uint8_t)config->policy.stages,
+      .chunk_bytes = config->policy.chunk_bytes,
+      .layout = tccl_lay_out(ranks, config->budget.staging_bytes, lanes, piece_bytes)};
+  engine->schedules = calloc(1, sizeof *engine->schedules);
+  return engine->schedules ? TCCL_OK : tccl_system_error("allocating the cache of plans");
+}
+
+static tccl_status write_word(const tccl_engine *engine, void *to, uint64_t word) {
+  return engine->memory.driver->write(engine->memory.device, to, &word, sizeof word);
+}
+
+tccl_status tccl_engine_start(tccl_engine *engine, uint64_t total_bytes) {
+  uint64_t epoch = engine->config.start_epoch;
+  TCCL_TRY(write_word(engine, &engine->comm.state->epoch, epoch));
+  TCCL_TRY(write_word(engine, &engine->comm.state->busy, tccl_idle_after(epoch)));
+  TCCL_TRY(write_word(engine, &engine->comm.segments->granted[TCCL_WORKSPACE_SLOT], 1));
+  return tccl_sharing_start(&engine->memory, engine->comm.segments, total_bytes, &engine->sharer);
+}
+
+tccl_status tccl_engine_add_workspace(tccl_engine *engine, unsigned rank) {
+  uint64_t base = (uintptr_t)engine->workspaces[rank];
+  TCCL_TRY(write_word(engine, (void *)&engine->comm.state->workspaces[rank], base));
+  TCCL_TRY(write_word(engine, &engine->comm.segments->bases[rank][TCCL_WORKSPACE_SLOT], base));
+  engine->mapped |= tccl_rank_bit(rank);
+  return TCCL_OK;
+}
+
+tccl_dev_comm tccl_engine_comm(const tccl_engine *engine) {
+  tccl_dev_comm comm = engine->comm;
+  comm.timeout_ns = engine->config.bootstrap->timeout_ns;
+  return comm;
+}
+
+static const cached_schedule *schedule_of(tccl_engine *engine, const tccl_shape *shape) {
+  uint64_t digest[] = {shape->collective,
+                       shape->root,
+                       shape->in_place,
+                       shape->accumulation,
+                       shape->bytes,
+                       shape->window_bytes,
+                       tccl_hash(shape->blocks, shape->ranks)};
+  size_t index = tccl_hash(digest, sizeof digest / sizeof *digest) % CACHED_SCHEDULES;
+  cached_schedule *cached = &engine->schedules->entries[index];
+  uint64_t pinned = engine->pinned;
+  if (cached->pinned != pinned || memcmp(&cached->shape, shape, sizeof *shape) != 0) {
+    tccl_tuned tuned = tccl_tune(shape, &engine->config.budget, &engine->config.policy, pinned);
+    cached->shape = *shape;
+    cached->pinned = pinned;
+    cached->stages = tuned.stages;
+    cached->chunk_bytes = tuned.chunk_bytes;
+    tccl_schedule_shape(shape, &tuned.budget, &engine->schedules->plans, &cached->schedule);
+  }
+  return cached;
+}
+
+void tccl_engine_complete(const tccl_engine *engine, const tccl_schedule *schedule,
+                          tccl_launch *launch) {
+  static _Atomic uint32_t launches;
+  launch->comm = tccl_engine_comm(engine);
+  launch->id = launches++;
+  launch->signature.ctas = (uint16_t)schedule->ctas;
+  launch->signature.algorithm = (uint16_t)schedule->agreed;
+  launch->staged_rounds = schedule->programs[TCCL_STAGED_PROGRAM].rounds;
+}
+
+const tccl_schedule *tccl_engine_prepare(tccl_engine *engine, tccl_request *request,
+                                         uint32_t place) {
+  const cached_schedule *cached = schedule_of(engine, &request->shape);
+  const tccl_schedule *schedule = &cached->schedule;
+  tccl_launch *launch = &request->launch;
+  tccl_engine_complete(engine, schedule, launch);
+  launch->comm.stages = (uint8_t)cached->stages;
+  launch->comm.chunk_bytes = cached->chunk_bytes;
+  launch->signature.place = place ? place : ++engine->eager_calls & ~TCCL_CAPTURED;
+  if (!tccl_is_ll(schedule->algorithm)) tccl_locate(engine->sharer, request->buffer_bytes, launch);
+  tccl_remember(engine->config.history,
+                (tccl_record){engine->memory.device, .signature = launch->signature});
+  return schedule;
+}

@@ -1,0 +1,24 @@
+/* Giving shared memory back. Freed memory returns to its GPU only when every peer has unmapped it.
+ */
+#ifndef TCCL_MEMORY_RELEASE_H
+#define TCCL_MEMORY_RELEASE_H
+
+#include "device/launch.h"
+#include "memory/mapper.h"
+
+/* The mapping thread's handler. */
+void tccl_handle_memory_message(tccl_peer_process from, const tccl_control_message *message,
+                                int descriptor);
+
+/* That process has died, and holds nothing any more. */
+void tccl_forget_holder(tccl_peer_process process);
+
+/* Retires the segments in the range, and tells their holders. Returns how long to wait for those.
+ */
+uint64_t tccl_retire_range(int device, tccl_range range);
+
+/* Unmaps what peers have retired, which waits for the device. `freed_other` says that the caller
+ * has just closed memory of theirs too. */
+void tccl_close_retired(bool freed_other);
+
+#endif

@@ -1,0 +1,73 @@
+#include "plan/algorithms.h"
+
+static bool is_paced(const tccl_shape *shape) { return shape->window_bytes; }
+static bool moves_data(const tccl_shape *shape) { return shape->collective != TCCL_BARRIER; }
+
+static bool blocks_fit_ll_buffers(const tccl_shape *shape) {
+  return !shape->private_counts && !is_paced(shape) && tccl_longest_block(shape) <= TCCL_LL_BYTES;
+}
+
+static bool shards_fit_ll_buffers(const tccl_shape *shape) {
+  return shape->collective == TCCL_ALL_REDUCE && shape->ranks > 1 && !is_paced(shape) &&
+         shape->bytes && tccl_shard_bytes(shape->bytes, shape->ranks) <= TCCL_RELAY_BYTES;
+}
+
+static bool one_shot_pays(const tccl_shape *shape, const tccl_defaults *defaults) {
+  unsigned column = tccl_defaults_column(shape->ranks);
+  return tccl_longest_block(shape) <= defaults->one_shot_bytes[column] &&
+         tccl_shape_bytes(shape) <= defaults->one_shot_call_bytes[column];
+}
+
+static bool two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults) {
+  unsigned column = tccl_defaults_column(shape->ranks);
+  return shape->bytes > defaults->two_shot_above[column] &&
+         shape->bytes <= defaults->two_shot_bytes[column];
+}
+
+static bool may_accumulate(const tccl_shape *shape) {
+  return shape->accumulation != TCCL_NEVER_ACCUMULATE;
+}
+
+static bool must_accumulate(const tccl_shape *shape, const tccl_defaults *defaults) {
+  (void)defaults;
+  return shape->accumulation == TCCL_DO_ACCUMULATE;
+}
+
+#define LL_ROW(NAME, name, sharded, ...) {1, __VA_ARGS__},
+#define BULK_ROW(NAME, name, programs, ...) {programs, __VA_ARGS__},
+#define FALLBACK_ROW(NAME, name, ...) {0, __VA_ARGS__},
+
+static const tccl_algorithm_row rows[] = {TCCL_ALGORITHMS(LL_ROW, BULK_ROW, FALLBACK_ROW)};
+
+const tccl_algorithm_row *tccl_row_of(tccl_algorithm algorithm) { return &rows[algorithm]; }
+
+uint32_t tccl_algorithms_of(tccl_route route) {
+  uint32_t algorithms = 0;
+  for (unsigned a = 0; a < TCCL_ALGORITHM_COUNT; a++) {
+    if (rows[a].route == route) algorithms |= 1U << a;
+  }
+  return algorithms;
+}
+
+bool tccl_is_ll_route(tccl_route route) {
+  uint32_t algorithms = tccl_algorithms_of(route);
+  return algorithms && tccl_is_ll((unsigned)__builtin_ctz(algorithms));
+}
+
+/* An LL path leaves one-shot for the calls that it does not serve. */
+uint32_t tccl_algorithms_allowed(tccl_route path) {
+  uint32_t algorithms = 0;
+  for (unsigned a = 0; a < TCCL_ALGORITHM_COUNT; a++) {
+    bool asked =
+        rows[a].route == path || (tccl_is_ll_route(path) && rows[a].route == TCCL_ROUTE_ONE_SHOT);
+    if (path == TCCL_ROUTE_AUTO || asked || !tccl_is_ll(a)) algorithms |= 1U << a;
+  }
+  return algorithms;
+}
+
+uint32_t tccl_algorithms_serving(uint32_t algorithms, const tccl_shape *shape) {
+  for (unsigned a = 0; a < TCCL_ALGORITHM_COUNT; a++) {
+    if (!rows[a].serves || !rows[a].serves(shape)) algorithms &= ~(1U << a);
+  }
+  return algorithms;
+}

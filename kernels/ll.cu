@@ -1,0 +1,42 @@
+/* The kernels of the LL algorithms. */
+#include "kernels/ll.cuh"
+
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned most_ranks>
+__global__ void __launch_bounds__(most_threads(most_ranks), 1)
+    tccl_ll(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_ll_program) program) {
+  __shared__ tccl_cta cta;
+  tccl_run_ll({algorithm, most_ranks, reduce_word<dtype, most_ranks>, false, &launch, &program,
+               ptx::in_register(&cta), blockIdx.x},
+              {});
+}
+
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned most_ranks>
+static Kernel kernel_of() {
+  return {(const void *)tccl_ll<dtype, algorithm, most_ranks>, most_threads(most_ranks)};
+}
+
+template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned fewest>
+static Kernel common_kernel(unsigned ranks) {
+  if (ranks <= 2) return kernel_of<dtype, algorithm, fewest>();
+  return ranks <= 4 ? kernel_of<dtype, algorithm, 4>() : kernel_of<dtype, algorithm, 8>();
+}
+
+template <tccl_algorithm algorithm, unsigned fewest>
+static Kernel kernel_for(tccl_arithmetic arithmetic, unsigned ranks) {
+  if (ranks > 8 || !is_common_sum(arithmetic, ranks)) {
+    return ranks <= 4 ? kernel_of<ANY_REDUCTION, algorithm, 4>()
+                      : kernel_of<ANY_REDUCTION, algorithm, TCCL_MAX_RANKS>();
+  }
+  if (arithmetic.dtype == TCCL_BFLOAT16)
+    return common_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
+  return arithmetic.dtype == TCCL_FLOAT16 ? common_kernel<TCCL_FLOAT16, algorithm, fewest>(ranks)
+                                          : common_kernel<TCCL_FLOAT32, algorithm, fewest>(ranks);
+}
+
+Kernel ll_kernel(tccl_algorithm algorithm, tccl_arithmetic arithmetic, unsigned ranks) {
+#define RETURN_KERNEL(NAME, name, sharded, ...) \
+  if (algorithm == TCCL_ALGORITHM_##NAME)       \
+    return kernel_for<TCCL_ALGORITHM_##NAME, TCCL_FEWEST_RANKS(sharded)>(arithmetic, ranks);
+  TCCL_ALGORITHMS(RETURN_KERNEL, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
+  return {};
+}

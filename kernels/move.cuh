@@ -1,0 +1,26 @@
+/* Moves a span: by TMA where its addresses allow, and by threads elsewhere. */
+#ifndef TCCL_KERNELS_MOVE_CUH
+#define TCCL_KERNELS_MOVE_CUH
+
+#include "kernels/pipeline.cuh"
+#include "kernels/thread_path.cuh"
+
+/* For all threads. */
+TCCL_INLINE void move_span(const tccl_dev_comm *comm, Pipeline &pipeline, const Span &span) {
+  constexpr unsigned alignment = TCCL_BULK_ALIGNMENT;
+  auto skew = (unsigned)((uintptr_t)span.address % alignment);
+  unsigned first_skew = __shfl_sync(TCCL_ALL_LANES, skew, 0);
+  bool unused = lane_index() >= span.sources + span.destinations;
+  bool congruent = __all_sync(TCCL_ALL_LANES, unused || skew == first_skew);
+
+  uint64_t head = congruent ? tccl_min((0 - first_skew) % alignment, span.bytes) : span.bytes;
+  uint64_t body = tccl_round_down(span.bytes - head, alignment);
+  uint64_t tail = span.bytes - head - body;
+  if (body) pass_through_pipeline(pipeline, part_of(span, head, body));
+  if (body == span.bytes || warp_index() < FIRST_REDUCING_WARP) return;
+  if (head) move_by_threads(part_of(span, 0, head));
+  if (tail) move_by_threads(part_of(span, head + body, tail));
+  if (reducing_thread() == 0) tccl_add(&comm->state->counters.unaligned_bytes, head + tail);
+}
+
+#endif
