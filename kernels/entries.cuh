@@ -1,6 +1,5 @@
 /* The kernels' entry points, for launch.cu. Each kind is compiled in a file of its own. */
-#ifndef TCCL_KERNELS_ENTRIES_CUH
-#define TCCL_KERNELS_ENTRIES_CUH
+#pragma once
 
 #include "device/launch.h"
 
@@ -15,8 +14,7 @@ struct Kernel {
 /* Takes a launch and an LL program. It is unrolled for this reduction, and any of them can copy. */
 Kernel ll_kernel(tccl_algorithm algorithm, tccl_arithmetic arithmetic, unsigned ranks);
 
-/* For bfloat16, float16 or float32. The first takes those and a norm, and the second a norm alone.
- */
+/* For bfloat16, float16 or float32. The first takes those and a norm, the second only that. */
 Kernel ll_norm_kernel(tccl_algorithm algorithm, unsigned dtype, unsigned ranks);
 const void *norm_kernel(unsigned dtype);
 
@@ -32,5 +30,3 @@ __global__ void tccl_exchange(TCCL_PARAMETER(tccl_dev_comm) comm, TCCL_PARAMETER
 __global__ void tccl_exchange_ll_messages(TCCL_PARAMETER(tccl_dev_comm) comm,
                                           TCCL_PARAMETER(tccl_batch) batch);
 }
-
-#endif

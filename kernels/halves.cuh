@@ -1,6 +1,5 @@
 /* Conversions of the 16-bit floating types. */
-#ifndef TCCL_KERNELS_HALVES_CUH
-#define TCCL_KERNELS_HALVES_CUH
+#pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -35,5 +34,3 @@ TCCL_INLINE uint16_t tccl_narrow_bfloat16(float value) {
   return tccl_narrow_bfloat16_pair(value, 0);
 }
 TCCL_INLINE uint16_t tccl_narrow_float16(float value) { return tccl_narrow_float16_pair(value, 0); }
-
-#endif

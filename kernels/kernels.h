@@ -1,6 +1,5 @@
 /* The Hopper engine, as the C core sees it. */
-#ifndef TCCL_KERNELS_KERNELS_H
-#define TCCL_KERNELS_KERNELS_H
+#pragma once
 
 #include "device/launch.h"
 #include "plan/schedule.h"
@@ -21,5 +20,4 @@ tccl_status tccl_hopper_exchange(const tccl_dev_comm *comm, const tccl_batch *ba
 
 #ifdef __cplusplus
 }
-#endif
 #endif

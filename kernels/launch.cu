@@ -22,8 +22,7 @@ static tccl_status load(const void *kernel, int pipeline_bytes) {
 static tccl_status load_ll(tccl_algorithm algorithm, unsigned ranks) {
   for (uint8_t dtype = 0; dtype < TCCL_DTYPE_COUNT; dtype++) {
     TCCL_TRY(load(ll_kernel(algorithm, {dtype, TCCL_SUM}, ranks).entry, 0));
-  }
-  for (unsigned dtype = TCCL_BFLOAT16; dtype <= TCCL_FLOAT32; dtype++) {
+    if (dtype > TCCL_FLOAT32) continue;
     TCCL_TRY(load(ll_norm_kernel(algorithm, dtype, ranks).entry, 0));
     TCCL_TRY(load(norm_kernel(dtype), 0));
   }

@@ -1,6 +1,5 @@
 /* An LL call on a CTA: warp 0 makes the handshake while the rest carry the data. */
-#ifndef TCCL_KERNELS_LL_CUH
-#define TCCL_KERNELS_LL_CUH
+#pragma once
 
 #include "kernels/entries.cuh"
 #include "kernels/reduce.cuh"
@@ -86,5 +85,3 @@ TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) {
 constexpr unsigned most_threads(unsigned most_ranks) {
   return most_ranks <= 4 ? TCCL_LL_MAX_THREADS : TCCL_LL_MAX_THREADS / 2 + TCCL_WARP;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A short message travels as an LL message: threads push it as LL packets, which spares both ends a
  * fence and a pipeline. */
-#ifndef TCCL_KERNELS_LL_MESSAGE_CUH
-#define TCCL_KERNELS_LL_MESSAGE_CUH
+#pragma once
 
 #include "kernels/span.cuh"
 #include "kernels/words.cuh"
@@ -83,5 +82,3 @@ TCCL_INLINE void read_ll_message(const tccl_dev_comm *comm, tccl_cta *cta, unsig
     });
   }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Moves a span: by TMA where its addresses allow, and by threads elsewhere. */
-#ifndef TCCL_KERNELS_MOVE_CUH
-#define TCCL_KERNELS_MOVE_CUH
+#pragma once
 
 #include "kernels/pipeline.cuh"
 #include "kernels/thread_path.cuh"
@@ -22,5 +21,3 @@ TCCL_INLINE void move_span(const tccl_dev_comm *comm, Pipeline &pipeline, const 
   if (tail) move_by_threads(part_of(span, head + body, tail));
   if (reducing_thread() == 0) tccl_add(&comm->state->counters.unaligned_bytes, head + tail);
 }
-
-#endif

@@ -6,8 +6,7 @@
  *
  * Each role walks the same chunks at its own pace, so the pipeline stays full from one span to the
  * next. Spans here keep TMA's 16-byte rule. */
-#ifndef TCCL_KERNELS_PIPELINE_CUH
-#define TCCL_KERNELS_PIPELINE_CUH
+#pragma once
 
 #include "kernels/reduce.cuh"
 #include "kernels/span.cuh"
@@ -198,5 +197,3 @@ TCCL_INLINE void drain_pipeline(Pipeline &pipeline) {
   ptx::fence_proxy_global(); /* TMA's writes before a flag, and before later loads and sums */
   vacate_stored_stage(pipeline);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What the protocol asks of an engine (see device/cta.h), for a Hopper CTA. */
-#ifndef TCCL_KERNELS_PRIMITIVES_CUH
-#define TCCL_KERNELS_PRIMITIVES_CUH
+#pragma once
 
 #include "device/layout.h"
 #include "kernels/ptx.cuh"
@@ -121,5 +120,3 @@ TCCL_INLINE bool tccl_pause(tccl_backoff *backoff, tccl_signal_pad * /*own*/) {
 }
 
 TCCL_INLINE void tccl_wake(tccl_signal_pad * /*control*/) {}
-
-#endif

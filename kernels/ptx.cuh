@@ -1,6 +1,5 @@
 /* Every line of assembly in the Hopper engine, under a name. */
-#ifndef TCCL_KERNELS_PTX_CUH
-#define TCCL_KERNELS_PTX_CUH
+#pragma once
 
 #include <stdint.h>
 
@@ -216,5 +215,3 @@ TCCL_INLINE void bulk_wait_earlier_read() {
 TCCL_INLINE void bulk_wait_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace ptx
-
-#endif

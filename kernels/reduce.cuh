@@ -1,7 +1,6 @@
 /* The threads' reduction, for any element type and operator. Only its innermost loop is
  * specialised, so that a few kernels serve all calls and set-up can load them all. */
-#ifndef TCCL_KERNELS_REDUCE_CUH
-#define TCCL_KERNELS_REDUCE_CUH
+#pragma once
 
 #include <string.h>
 
@@ -82,8 +81,7 @@ TCCL_INLINE void reduce_into(Sums<N, Vector> &sums, Vector term, const double *f
     sums.values[i] = N::reduce(op, sums.values[i], next.values[i]);
 }
 
-/* A table with one row of vectors for each rank. A thread reduces some of its columns into row 0.
- */
+/* A row of vectors for each rank. A thread reduces some of its columns into row 0. */
 template <typename Vector>
 struct Terms {
   Vector *table;
@@ -188,5 +186,3 @@ TCCL_INLINE auto common_sum(float scale, Term term) {
   for (float &sum : sums.values) sum *= scale;
   return narrow(sums);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A transfer with its addresses resolved, and the roles of the warps that carry it out. */
-#ifndef TCCL_KERNELS_SPAN_CUH
-#define TCCL_KERNELS_SPAN_CUH
+#pragma once
 
 #include "kernels/primitives.cuh"
 
@@ -40,5 +39,3 @@ TCCL_INLINE Span part_of(Span span, uint64_t offset, uint64_t bytes) {
   span.bytes = bytes;
   return span;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What TMA's 16-byte rule excludes: the reducing warps move it through their registers. */
-#ifndef TCCL_KERNELS_THREAD_PATH_CUH
-#define TCCL_KERNELS_THREAD_PATH_CUH
+#pragma once
 
 #include "kernels/reduce.cuh"
 #include "kernels/span.cuh"
@@ -55,5 +54,3 @@ TCCL_COLD void move_by_threads(Span span) {
     });
   }
 }
-
-#endif

@@ -1,7 +1,5 @@
-/* Up to 8 bytes at any address, in the widest accesses that it allows. No byte outside is touched.
- */
-#ifndef TCCL_KERNELS_WORDS_CUH
-#define TCCL_KERNELS_WORDS_CUH
+/* Up to 8 bytes at any address, in the widest accesses it allows. No byte outside is touched. */
+#pragma once
 
 #include "kernels/primitives.cuh"
 
@@ -64,5 +62,3 @@ TCCL_INLINE void tccl_write_word(char *address, unsigned bytes, uint64_t word) {
     write_odd_word(address, bytes, word);
   }
 }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef TCCL_BASE_CLOCK_H
-#define TCCL_BASE_CLOCK_H
+#pragma once
 
 #include <stdint.h>
 #include <time.h>
@@ -21,5 +20,3 @@ static inline void tccl_sleep_ns(uint64_t ns) {
   struct timespec span = tccl_timespec(ns);
   nanosleep(&span, NULL);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Integer helpers for every layer, device code included. */
-#ifndef TCCL_BASE_NUMBERS_H
-#define TCCL_BASE_NUMBERS_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -43,5 +42,3 @@ TCCL_PURE uint64_t tccl_hash(const uint64_t *words, size_t count) {
   }
   return hash;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Messages: building them, logging them, and the calling thread's last error. */
-#ifndef TCCL_BASE_TEXT_H
-#define TCCL_BASE_TEXT_H
+#pragma once
 
 #include "include/tccl.h"
 
@@ -47,5 +46,4 @@ TCCL_PRINTF(1) void tccl_log(const char *format, ...);
 
 #ifdef __cplusplus
 }
-#endif
 #endif

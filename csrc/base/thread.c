@@ -35,4 +35,5 @@ void tccl_worker_join(tccl_worker *worker) {
   pthread_cond_broadcast(&worker->changed);
   pthread_mutex_unlock(&worker->lock);
   if (worker->started) pthread_join(worker->thread, NULL);
+  worker->started = false;
 }

@@ -1,6 +1,5 @@
 /* The library's threads. */
-#ifndef TCCL_BASE_THREAD_H
-#define TCCL_BASE_THREAD_H
+#pragma once
 
 #include <pthread.h>
 
@@ -26,5 +25,3 @@ tccl_status tccl_worker_wake(tccl_worker *worker, const char *name, void *(*run)
 
 /* Tells the thread that it is `closing`, and waits for its end. */
 void tccl_worker_join(tccl_worker *worker);
-
-#endif

@@ -1,6 +1,5 @@
 /* Ranks that have found each other, and how a host thread waits for them. */
-#ifndef TCCL_BOOTSTRAP_BOOTSTRAP_H
-#define TCCL_BOOTSTRAP_BOOTSTRAP_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -70,5 +69,3 @@ tccl_status tccl_wait_status(const tccl_host_wait *wait);
 
 void tccl_describe_gone(uint32_t ranks, tccl_text *text);
 void tccl_describe_timeout(uint64_t timeout_ns, tccl_text *text);
-
-#endif

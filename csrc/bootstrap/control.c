@@ -156,8 +156,7 @@ static void send_backlog(connection *peer) {
   }
 }
 
-/* Without a spare descriptor the message goes bare, and its reader answers that it cannot map it.
- */
+/* Without a spare descriptor it goes bare, and its reader answers that it cannot map it. */
 static bool add_to_backlog(connection *peer, const tccl_control_message *message, int descriptor) {
   unsent *added = malloc(sizeof *added);
   if (!added) return false;

@@ -1,8 +1,6 @@
 /* Control sockets: a Unix socket each way between this process and each peer process, for all
- * groups. They carry control messages and descriptors, and their end says that the peer has died.
- */
-#ifndef TCCL_BOOTSTRAP_CONTROL_H
-#define TCCL_BOOTSTRAP_CONTROL_H
+ * groups. They carry control messages and descriptors, and end when the peer dies. */
+#pragma once
 
 #include "include/tccl.h"
 
@@ -24,8 +22,7 @@ typedef enum tccl_control_kind {
   TCCL_CONTROL_LEAVING,
   /* The rest are for the mapping thread. */
   TCCL_CONTROL_SHARE, /* from this process: a segment waits to be offered */
-  TCCL_CONTROL_OFFER, /* an allocation, whose handle is in the store, or a piece with its descriptor
-                       */
+  TCCL_CONTROL_OFFER, /* an allocation (its handle is in the store), or a piece and descriptor */
   TCCL_CONTROL_MAPPED,
   TCCL_CONTROL_REFUSED,
   TCCL_CONTROL_TRIMMED, /* from this process: it has closed some of its peers' memory */
@@ -99,5 +96,3 @@ void tccl_control_unlock(void);
 
 /* After it in the child, whose copies of the sockets would hide its parent's death. */
 void tccl_control_disown(void);
-
-#endif

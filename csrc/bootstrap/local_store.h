@@ -1,6 +1,5 @@
 /* A store in memory, for ranks that share a process. */
-#ifndef TCCL_BOOTSTRAP_LOCAL_STORE_H
-#define TCCL_BOOTSTRAP_LOCAL_STORE_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -18,5 +17,3 @@ typedef struct tccl_local_store {
 tccl_store tccl_local_store_open(tccl_local_store *store);
 
 void tccl_local_store_close(tccl_local_store *store);
-
-#endif

@@ -1,6 +1,5 @@
 /* Sockets in the abstract namespace, which leave nothing on disk. None blocks. */
-#ifndef TCCL_BOOTSTRAP_SOCKETS_H
-#define TCCL_BOOTSTRAP_SOCKETS_H
+#pragma once
 
 #include <sys/types.h>
 
@@ -17,5 +16,3 @@ ssize_t tccl_socket_receive(int socket, void *packet, size_t capacity, int *desc
 
 /* Closes it unless it is -1, which it then is. */
 void tccl_close(int *descriptor);
-
-#endif

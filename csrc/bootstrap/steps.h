@@ -1,6 +1,5 @@
 /* Steps of set-up through the store: each rank posts a record, or the error that it met instead. */
-#ifndef TCCL_BOOTSTRAP_STEPS_H
-#define TCCL_BOOTSTRAP_STEPS_H
+#pragma once
 
 #include "bootstrap/bootstrap.h"
 
@@ -29,5 +28,3 @@ tccl_status tccl_collect(tccl_step *step, uint32_t ranks);
 
 /* Both, with all ranks. */
 tccl_status tccl_exchange_records(tccl_step *step, tccl_status own);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks of a caller's arguments. TCCL_BAD_ARGUMENT names the argument and what was expected. */
-#ifndef TCCL_COMM_ARGUMENTS_H
-#define TCCL_COMM_ARGUMENTS_H
+#pragma once
 
 #include "comm/options.h"
 
@@ -14,5 +13,3 @@ tccl_status tccl_check_buffer(const tccl_call *call, const char *name, tccl_rang
 tccl_status tccl_check_peer(const tccl_member *member, int peer);
 tccl_status tccl_check_messages(const tccl_member *member, int device, const tccl_message *messages,
                                 size_t count);
-
-#endif

@@ -50,7 +50,7 @@ tccl_status tccl_cuda_order(tccl_group *group, void *stream) {
   TCCL_TRY(tccl_require_own(group));
   if (!engine->attached) return TCCL_OK;
   return tccl_spread_failure(tccl_failure_of(group),
-                             engine->ops->barrier(engine, (tccl_ordering){stream}));
+                             engine->ops->run(engine, NULL, 0, (tccl_ordering){stream}));
 }
 
 tccl_status tccl_host_barrier(tccl_group *group, const tccl_condition *first,

@@ -1,6 +1,5 @@
 /* Calls and errors, in words. */
-#ifndef TCCL_COMM_DESCRIBE_H
-#define TCCL_COMM_DESCRIBE_H
+#pragma once
 
 #include "engine/engine.h"
 
@@ -12,5 +11,3 @@ void tccl_describe_signature(const tccl_signature *signature, tccl_text *text);
 /* As tccl_group_history. */
 void tccl_describe_history(tccl_history *history, void *context,
                            void (*visit)(void *context, const char *description));
-
-#endif

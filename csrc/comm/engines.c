@@ -162,25 +162,18 @@ tccl_status tccl_engines_synchronize(tccl_engines *engines) {
   return tccl_spread_failure(engines->failure, tccl_wait_status(&wait));
 }
 
-static tccl_status change_state(tccl_engines *engines, tccl_engine_state from,
-                                tccl_engine_state to) {
+/* Calls are refused while it changes either way. */
+tccl_status tccl_engines_suspend(tccl_engines *engines, bool resumes) {
   tccl_engine *engine = engines->of[TCCL_CUDA_ENGINE];
+  _Atomic int *state = &engines->states[TCCL_CUDA_ENGINE];
   tccl_status status = TCCL_OK;
   pthread_mutex_lock(&engines->set_up_lock);
-  if (engines->states[TCCL_CUDA_ENGINE] == (int)from) {
-    bool resumes = to == TCCL_ENGINE_OPEN;
+  if (*state == (resumes ? TCCL_ENGINE_SUSPENDED : TCCL_ENGINE_OPEN)) {
     status = resumes ? tccl_collect_failure(engines->failure) : tccl_engines_synchronize(engines);
+    if (!status) *state = TCCL_ENGINE_SUSPENDED;
     if (!status) status = (resumes ? engine->ops->resume : engine->ops->suspend)(engine);
-    if (!status) engines->states[TCCL_CUDA_ENGINE] = to;
+    if (status == (resumes ? TCCL_OK : TCCL_BAD_ARGUMENT)) *state = TCCL_ENGINE_OPEN;
   }
   pthread_mutex_unlock(&engines->set_up_lock);
   return tccl_spread_failure(engines->failure, status);
-}
-
-tccl_status tccl_engines_suspend(tccl_engines *engines) {
-  return change_state(engines, TCCL_ENGINE_OPEN, TCCL_ENGINE_SUSPENDED);
-}
-
-tccl_status tccl_engines_resume(tccl_engines *engines) {
-  return change_state(engines, TCCL_ENGINE_SUSPENDED, TCCL_ENGINE_OPEN);
 }

@@ -1,7 +1,6 @@
 /* A group's two engines: opening and suspending them, and the one place that decides to hand work
  * on. The functions are those of tccl.h with like names. */
-#ifndef TCCL_COMM_ENGINES_H
-#define TCCL_COMM_ENGINES_H
+#pragma once
 
 #include "comm/arguments.h"
 #include "comm/failure.h"
@@ -42,11 +41,8 @@ tccl_status tccl_engines_ready(tccl_engines *engines, tccl_engine_kind kind);
 tccl_status tccl_engines_open(tccl_engines *engines, int device, void *stream);
 tccl_status tccl_engines_connect(tccl_engines *engines, int peer, int device, void *stream);
 tccl_status tccl_engines_synchronize(tccl_engines *engines);
-tccl_status tccl_engines_suspend(tccl_engines *engines);
-tccl_status tccl_engines_resume(tccl_engines *engines);
+tccl_status tccl_engines_suspend(tccl_engines *engines, bool resumes);
 
 /* Whether their work so far has ended. A GPU's counts as ended once `wait`, which may be NULL, has
  * outlasted a failure. */
 bool tccl_engines_idle(tccl_engines *engines, bool with_messages, tccl_host_wait *wait);
-
-#endif

@@ -75,6 +75,10 @@ static tccl_status make_schedule(const tccl_plan_query *query, explanation *show
                query->bytes);
   TCCL_REQUIRE(query->route != TCCL_ROUTE_TWO_SHOT || taken == query->route,
                "it serves only an all_reduce of up to %d bytes a rank", TCCL_RELAY_BYTES);
+  /* A barrier is always one-shot, and a rank may have no plan for TMA's reduction. */
+  TCCL_REQUIRE(taken == query->route || !query->route || query->route == TCCL_ROUTE_STAGED || tma ||
+                   call.collective == TCCL_BARRIER,
+               "that route does not serve this call");
   return TCCL_OK;
 }
 

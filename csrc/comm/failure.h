@@ -1,6 +1,5 @@
 /* A group's one failure: recording it, telling the peers, and handing it to the caller. */
-#ifndef TCCL_COMM_FAILURE_H
-#define TCCL_COMM_FAILURE_H
+#pragma once
 
 #include "engine/engine.h"
 
@@ -32,8 +31,7 @@ void tccl_fail_everywhere(tccl_failure *failure, const char *cause);
 void tccl_give_up(tccl_failure *failure, const char *deed);
 
 /* Every status from below passes through this on its way to the caller. If it is TCCL_FAILED, this
- * thread's last error fails the group on every rank, and the caller collects the group's failure.
- */
+ * thread's last error fails the group on every rank, and the caller collects that. */
 tccl_status tccl_spread_failure(tccl_failure *failure, tccl_status status);
 
 /* Turns an engine's report into the group's failure. False if there is a report still to turn. */
@@ -51,5 +49,3 @@ void tccl_report_uncollected(tccl_failure *failure, uint64_t age_ns);
 
 /* Those ranks will never answer. */
 void tccl_mark_gone(tccl_failure *failure, uint32_t ranks);
-
-#endif

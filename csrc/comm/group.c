@@ -78,7 +78,6 @@ static tccl_status initialize(tccl_group *group) {
   group->member.rank = bootstrap->rank = (unsigned)config->rank;
   group->member.ranks = bootstrap->ranks = (unsigned)config->ranks;
   bootstrap->store = config->store;
-  tccl_prepare_for_forks();
   group->forks = tccl_forks;
   group->failure = (tccl_failure){bootstrap, group->engines.of, config,
                                   (uint64_t)group->member.options.exit_after_s * TCCL_SECOND_NS};
@@ -122,6 +121,8 @@ static tccl_status set_up(tccl_group *group) {
 /* `idle` is as tccl_engine_settle said. */
 static void release(tccl_group *group, bool was_made, bool idle) {
   tccl_engine *const *engines = group->engines.of;
+  /* A completion may still be making calls, which the counts below must include. */
+  if (was_made) engines[TCCL_CPU_ENGINE]->ops->close(engines[TCCL_CPU_ENGINE], idle);
   if (group->bootstrap.connected) {
     (void)tccl_failure_message(
         &group->failure); /* which puts the last kernel's report into words */
@@ -129,7 +130,6 @@ static void release(tccl_group *group, bool was_made, bool idle) {
     tccl_watchdog_remove(&group->watched);
   }
   if (was_made) tccl_report_uncollected(&group->failure, 0);
-  /* The CPU engine's threads may still look at the other's mailbox, so it goes first. */
   for (unsigned e = 0; e < TCCL_ENGINE_COUNT; e++) tccl_engine_destroy(engines[e], idle);
   tccl_tunings_free(&group->engines.tunings);
   free(group);
@@ -183,9 +183,9 @@ static bool await_calls(tccl_group *group) {
     tccl_wait_a_little(&end.wait);
     explain_delay(group, &end);
   }
+  /* A peer that has yet to map this rank's workspace could not receive what was sent to it. */
   for (;; explain_delay(group, &end)) {
-    uint32_t awaited =
-        cuda->sent_to & tccl_peers_of(bootstrap) & ~cuda->mapped_by & ~bootstrap->gone;
+    uint32_t awaited = cuda->sent_to & tccl_peers_of(bootstrap) & ~cuda->heard & ~bootstrap->gone;
     if (!awaited || tccl_spread_failure(&group->failure, tccl_await_set_up(&end.wait, awaited, 0)))
       break;
   }
@@ -218,12 +218,12 @@ tccl_status tccl_group_synchronize(tccl_group *group) {
 
 tccl_status tccl_group_suspend(tccl_group *group) {
   TCCL_TRY(tccl_require_own(group));
-  return tccl_engines_suspend(&group->engines);
+  return tccl_engines_suspend(&group->engines, false);
 }
 
 tccl_status tccl_group_resume(tccl_group *group) {
   TCCL_TRY(tccl_require_own(group));
-  return tccl_engines_resume(&group->engines);
+  return tccl_engines_suspend(&group->engines, true);
 }
 
 tccl_status tccl_group_check(tccl_group *group) {

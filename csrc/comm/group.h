@@ -1,6 +1,5 @@
 /* What the rest of the C API may ask of a group. Only group.c sees its struct. */
-#ifndef TCCL_COMM_GROUP_H
-#define TCCL_COMM_GROUP_H
+#pragma once
 
 #include "comm/engines.h"
 
@@ -23,5 +22,3 @@ tccl_status tccl_read_config(const tccl_group_config *config, tccl_group_config 
 
 /* Makes it a rank of a tccl_local_group, before its CUDA engine opens. */
 void tccl_make_local(tccl_group *group);
-
-#endif

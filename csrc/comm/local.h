@@ -1,6 +1,5 @@
 /* A group whose ranks are all in this process. */
-#ifndef TCCL_COMM_LOCAL_H
-#define TCCL_COMM_LOCAL_H
+#pragma once
 
 #include "bootstrap/local_store.h"
 #include "comm/group.h"
@@ -12,5 +11,3 @@ struct tccl_local_group {
   tccl_local_store store;
   pthread_mutex_t call_lock; /* so that all ranks get two threads' calls in one order */
 };
-
-#endif

@@ -55,7 +55,7 @@ static tccl_status check_calls(const tccl_local_group *local, const tccl_call *c
   }
   for (unsigned a = 0; a < local->count; a++) {
     TCCL_FOR_RANKS(b, tccl_all_ranks(local->count) & ~tccl_rank_bit(a))
-    TCCL_TRY(check_pair(claims, a, b));
+      TCCL_TRY(check_pair(claims, a, b));
   }
   return TCCL_OK;
 }

@@ -10,7 +10,9 @@
   .choices = (const char *const[]){__VA_ARGS__}, \
   .most = sizeof((const char *const[]){__VA_ARGS__}) / sizeof(char *) - 1
 #define ROW(NAME, name, help, ...) {#name, "TCCL_" #NAME, help, __VA_ARGS__},
+#define ROUTE_NAME(NAME, name) #name,
 
+static const char *const route_names[] = {TCCL_ROUTES(ROUTE_NAME)};
 static const tccl_option_info table[] = {TCCL_OPTIONS(ROW)};
 enum { OPTION_COUNT = sizeof table / sizeof *table };
 

@@ -1,10 +1,9 @@
 /* The table of options. It also makes their page of the manual. */
-#ifndef TCCL_COMM_OPTIONS_H
-#define TCCL_COMM_OPTIONS_H
+#pragma once
 
 #include "engine/engine.h"
 
-/* The choices of `path` are the first values of tccl_route, and those of `gate` are tccl_gate. */
+/* The choices of `path` are tccl_route, and those of `gate` are tccl_gate. */
 enum { TCCL_REDUCTION_AUTO, TCCL_REDUCTION_ORDERED, TCCL_REDUCTION_TMA };
 enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
 
@@ -29,8 +28,9 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
     CHOICES("auto", "ordered", "tma"))                                                            \
   X(PATH, path,                                                                                   \
     "one_shot: wherever no block exceeds 256 KiB. two_shot: for an all_reduce of up to 128 KiB "  \
-    "a rank, and otherwise as auto. direct: neither. staged: neither, and no tensor is shared.",  \
-    CHOICES("auto", "one_shot", "two_shot", "direct", "staged"))                                  \
+    "a rank, and otherwise as auto. direct: neither. staged: neither, and no tensor is shared. "  \
+    "tma: as direct, but inside TMA wherever `reduction` allows.",                                \
+    .choices = route_names, .most = TCCL_ROUTE_COUNT - 1)                                         \
   X(STAGING_BYTES, staging_bytes, "The part of the workspace that staged calls pass through.",    \
     .preset = 24 << 20, .least = 1 << 20, .most = 1 << 30, .multiple_of = 4096)                   \
   X(GATE, gate,                                                                                   \
@@ -82,5 +82,3 @@ tccl_policy tccl_policy_of(const tccl_options *options);
 
 /* -1 if there is no such option. */
 int tccl_option_index(const char *name);
-
-#endif

@@ -1,8 +1,6 @@
 /* The last step of an engine's set-up: changing data between every pair of ranks, on every path.
- * One GPU hides a missing fence or a broken link; a user's machine shows it here, not in a model.
- */
-#ifndef TCCL_COMM_PAIR_TEST_H
-#define TCCL_COMM_PAIR_TEST_H
+ * One GPU hides a missing fence or a broken link; here it shows before a model runs. */
+#pragma once
 
 #include "comm/arguments.h"
 
@@ -14,5 +12,3 @@ static inline uint64_t tccl_first_epoch(const tccl_engine *engine) {
 }
 
 tccl_status tccl_test_pairs(tccl_engine *engine, const tccl_member *member);
-
-#endif

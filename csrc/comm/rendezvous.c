@@ -122,8 +122,7 @@ tccl_status tccl_rendezvous(tccl_watched *group, const tccl_introduction *introd
   TCCL_TRY(tccl_collect(&step, tccl_all_ranks(bootstrap->ranks)));
   TCCL_TRY(compare(infos, bootstrap->ranks, comparison));
 
-  /* After this step every rank is watched, so messages reach it, and they carry any further error.
-   */
+  /* After this step every rank is watched, so control messages carry any further error. */
   TCCL_TRY(tccl_exchange_records(&(tccl_step){bootstrap, "connected"}, connect_all(group, infos)));
   return hear_all(bootstrap);
 }

@@ -1,6 +1,5 @@
 /* How the ranks of a new group find each other. */
-#ifndef TCCL_COMM_RENDEZVOUS_H
-#define TCCL_COMM_RENDEZVOUS_H
+#pragma once
 
 #include "comm/options.h"
 #include "comm/watchdog.h"
@@ -22,5 +21,3 @@ typedef struct tccl_comparison {
  * this rank's status so far, which all ranks then share. */
 tccl_status tccl_rendezvous(tccl_watched *group, const tccl_introduction *introduction,
                             tccl_status own, tccl_comparison *comparison);
-
-#endif

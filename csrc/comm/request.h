@@ -1,6 +1,5 @@
 /* A caller's tccl_call, checked and turned into what an engine runs. */
-#ifndef TCCL_COMM_REQUEST_H
-#define TCCL_COMM_REQUEST_H
+#pragma once
 
 #include "comm/arguments.h"
 
@@ -9,5 +8,3 @@ tccl_status tccl_make_request(const tccl_member *member, const tccl_call *call,
 
 /* As tccl_call_overlaps. */
 bool tccl_buffers_overlap(const tccl_member *member, const tccl_call *call);
-
-#endif

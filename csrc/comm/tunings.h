@@ -1,7 +1,5 @@
-/* The tunings that a group was given: checking them, agreeing on them, and giving each engine its.
- */
-#ifndef TCCL_COMM_TUNINGS_H
-#define TCCL_COMM_TUNINGS_H
+/* A group's tunings: checking them, agreeing on them, and giving each engine its. */
+#pragma once
 
 #include "engine/engine.h"
 
@@ -28,5 +26,3 @@ tccl_tuning_state tccl_tuning_of(const tccl_tunings *tunings, const tccl_engine 
 tccl_status tccl_check_configuration(const tccl_configuration *given);
 
 void tccl_tunings_free(tccl_tunings *tunings);
-
-#endif

@@ -50,7 +50,7 @@ static bool outnumbers_all_senders(const tccl_final_counts *finals, const tccl_e
   }
   uint64_t sends = tccl_number_of(counts->messages[true][bootstrap->rank]);
   TCCL_FOR_RANKS(peer, finals->ranks)
-  sends += tccl_number_of(finals->of[peer][TCCL_CPU_ENGINE].sent);
+    sends += tccl_number_of(finals->of[peer][TCCL_CPU_ENGINE].sent);
   return receives > sends;
 }
 

@@ -1,7 +1,6 @@
 /* A rank that destroys its group sends its final counts of operations. Set against a peer's own,
  * they show which calls and messages can never be matched. */
-#ifndef TCCL_COMM_UNMATCHED_H
-#define TCCL_COMM_UNMATCHED_H
+#pragma once
 
 #include "engine/engine.h"
 
@@ -18,5 +17,3 @@ void tccl_take_counts(tccl_final_counts *finals, const tccl_control_message *mes
 /* Whether this rank has posted what a peer that is destroying the group will never match. */
 bool tccl_find_unmatched(const tccl_final_counts *finals, tccl_engine *const *engines,
                          tccl_text *cause);
-
-#endif

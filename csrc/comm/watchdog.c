@@ -20,7 +20,8 @@ unsigned tccl_forks;
 static void deliver(tccl_watched *group, const tccl_control_message *message, int *descriptor) {
   if (message->kind == TCCL_CONTROL_WORKSPACE) {
     tccl_engine *engine = group->failure->engines[message->engine];
-    engine->ops->receive(engine, message, descriptor);
+    *descriptor = atomic_exchange(&engine->descriptors[message->from_rank], *descriptor);
+    engine->heard |= tccl_rank_bit(message->from_rank);
   } else if (message->kind == TCCL_CONTROL_FAILED) {
     tccl_fail_here(group->failure, message->error, message->text);
   } else if (message->kind == TCCL_CONTROL_CLOSING) {
@@ -91,13 +92,8 @@ static void forget_in_child(void) {
   watching = false;
 }
 
-static void register_fork_handlers(void) {
+__attribute__((constructor)) static void register_fork_handlers(void) {
   pthread_atfork(tccl_control_lock, tccl_control_unlock, forget_in_child);
-}
-
-void tccl_prepare_for_forks(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, register_fork_handlers);
 }
 
 static tccl_status start_locked(tccl_endpoint *own) {

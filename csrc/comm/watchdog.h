@@ -1,7 +1,6 @@
 /* The thread that watches over the process's groups, and takes their control messages. It makes no
  * CUDA call, so nothing that waits for a GPU can keep it from ending that wait. */
-#ifndef TCCL_COMM_WATCHDOG_H
-#define TCCL_COMM_WATCHDOG_H
+#pragma once
 
 #include "comm/failure.h"
 #include "comm/unmatched.h"
@@ -14,9 +13,8 @@ typedef struct tccl_watched {
   LIST_ENTRY(tccl_watched) link;
 } tccl_watched;
 
-/* How many forks lie between this process and the first that called tccl_prepare_for_forks. */
+/* How many forks lie between this process and the one that loaded the library. */
 extern unsigned tccl_forks;
-void tccl_prepare_for_forks(void);
 
 /* Starts the control sockets and the library's threads, which last as long as the process. */
 tccl_status tccl_watchdog_start(tccl_endpoint *own);
@@ -27,5 +25,3 @@ void tccl_watchdog_remove(tccl_watched *group);
 
 /* Marks as gone the ranks whose processes are dead, or that another group has seen die. */
 void tccl_notice_deaths(const tccl_watched *group);
-
-#endif

@@ -6,8 +6,7 @@
  *   tccl_reduce_name    accumulator and term -> accumulator
  *   tccl_narrow_name  accumulator -> stored value, rounded to nearest even
  */
-#ifndef TCCL_DEVICE_ARITHMETIC_H
-#define TCCL_DEVICE_ARITHMETIC_H
+#pragma once
 
 #include <math.h>
 
@@ -93,5 +92,3 @@ TCCL_INLINE uint64_t tccl_divide_wide(tccl_wide_sum sum, unsigned terms) {
   uint64_t magnitude = (upper / terms << 32) + lower / terms;
   return negative ? 0 - magnitude : magnitude;
 }
-
-#endif

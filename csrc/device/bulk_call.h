@@ -1,7 +1,6 @@
 /* A bulk call: the ranks agree, run an algorithm's body, and finish together. A body is
  * tccl_NAME_body, for all threads. */
-#ifndef TCCL_DEVICE_BULK_CALL_H
-#define TCCL_DEVICE_BULK_CALL_H
+#pragma once
 
 #include "device/algorithms/direct.h"
 #include "device/algorithms/paced.h"
@@ -93,5 +92,3 @@ TCCL_INLINE void tccl_run_bulk(const tccl_bulk_call *call, unsigned index) {
 
   tccl_leave_bulk(call, outcome);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A cell is 32 bits of a floating tensor: two bfloat16, two float16, or one float32 and nothing
  * high. Each operation rounds once, to nearest even. */
-#ifndef TCCL_DEVICE_CELLS_H
-#define TCCL_DEVICE_CELLS_H
+#pragma once
 
 #include "device/arithmetic.h"
 
@@ -36,5 +35,3 @@ TCCL_INLINE uint32_t tccl_multiply_cells(tccl_dtype dtype, uint32_t a, uint32_t 
   return tccl_cell_of(dtype, tccl_low_of(dtype, a) * tccl_low_of(dtype, b),
                       tccl_high_of(dtype, a) * tccl_high_of(dtype, b));
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Channels: messages between two ranks, piece by piece through slots in the receiver's workspace.
  * Each lane is a queue of its own. One thread works one end of one lane at a time. */
-#ifndef TCCL_DEVICE_CHANNEL_H
-#define TCCL_DEVICE_CHANNEL_H
+#pragma once
 
 #include "device/cta.h"
 
@@ -81,5 +80,3 @@ TCCL_INLINE void tccl_pass_slot(const tccl_dev_comm *comm, const tccl_cta *cta,
   *tccl_cursor(comm, end) = end.pieces + 1;
   tccl_wake(peer);
 }
-
-#endif

@@ -15,8 +15,7 @@
  *   tccl_dependent_launch_wait              waits for the launch before, which may still be ending
  *   tccl_dependent_launch_trigger           lets the next launch start, up to that wait
  */
-#ifndef TCCL_DEVICE_CTA_H
-#define TCCL_DEVICE_CTA_H
+#pragma once
 
 #include "device/launch.h"
 
@@ -70,5 +69,3 @@ TCCL_INLINE void tccl_tally_call(tccl_tally *tally, uint64_t bytes) {
   tccl_add(&tally->calls, 1);
   tccl_add(&tally->bytes, bytes);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* How a failed call ends: peers are told, have stopped, and the host knows why. */
-#ifndef TCCL_DEVICE_ERROR_H
-#define TCCL_DEVICE_ERROR_H
+#pragma once
 
 #include "device/wait.h"
 
@@ -108,5 +107,3 @@ TCCL_COLD void tccl_end_in_failure(const tccl_launch *launch, tccl_cta *cta, uin
     tccl_report(comm, error);
   }
 }
-
-#endif

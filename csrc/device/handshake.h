@@ -1,6 +1,5 @@
 /* The handshake of ranks on the device: claim an epoch, announce, agree, and leave. */
-#ifndef TCCL_DEVICE_HANDSHAKE_H
-#define TCCL_DEVICE_HANDSHAKE_H
+#pragma once
 
 #include <string.h>
 
@@ -258,8 +257,7 @@ TCCL_INLINE tccl_departure tccl_depart(const tccl_launch *launch, tccl_cta *cta,
   return cta->ticket >= failure ? TCCL_LAST_OF_FAILED : TCCL_LAST;
 }
 
-/* For all threads of the last CTA. The next launch is ordered after this one, and needs no fence.
- */
+/* For all threads of the last CTA. The next launch follows this one, and needs no fence. */
 TCCL_INLINE void tccl_end_call(const tccl_launch *launch, tccl_cta *cta, bool failed,
                                tccl_path path) {
   tccl_state *state = launch->comm.state;
@@ -273,5 +271,3 @@ TCCL_INLINE void tccl_end_call(const tccl_launch *launch, tccl_cta *cta, bool fa
   tccl_store_relaxed(&state->epoch, cta->epoch);
   tccl_add(&state->busy, tccl_idle_after(1) - tccl_holder(launch->id));
 }
-
-#endif

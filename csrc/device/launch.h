@@ -1,6 +1,5 @@
 /* What the host hands an engine for one call, beside the programs. */
-#ifndef TCCL_DEVICE_LAUNCH_H
-#define TCCL_DEVICE_LAUNCH_H
+#pragma once
 
 #include "device/layout.h"
 #include "plan/traits.h"
@@ -117,5 +116,3 @@ TCCL_PURE unsigned tccl_message_lanes(const tccl_layout *layout, uint64_t bytes)
   if (tccl_is_ll_message(bytes)) return 1;
   return (unsigned)tccl_min(bytes / least_lane_bytes, layout->channel_lanes);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Every byte that engines share with peers or with the host, and where it lies. */
-#ifndef TCCL_DEVICE_LAYOUT_H
-#define TCCL_DEVICE_LAYOUT_H
+#pragma once
 
 #include <assert.h>
 #include <stdalign.h>
@@ -28,8 +27,7 @@ TCCL_PURE uint64_t tccl_ll_packet(uint32_t data, uint32_t tag) {
 }
 TCCL_PURE uint32_t tccl_tag_of(uint64_t word) { return (uint32_t)(word >> 32); }
 
-/* Announcements and LL buffers alternate, so that a rank one call ahead overwrites nothing unread.
- */
+/* Announcements and LL buffers alternate, so a rank one call ahead overwrites nothing unread. */
 TCCL_PURE unsigned tccl_parity(uint64_t epoch) { return epoch & 1; }
 
 /* What all ranks of a call must agree on. */
@@ -127,7 +125,7 @@ TCCL_PURE tccl_layout tccl_lay_out(unsigned ranks, uint64_t staging_bytes, unsig
   return layout;
 }
 
-/* X(NAME, name) */
+/* X(NAME, name), as the statistics count calls. The channels come last. */
 /* clang-format off */
 #define TCCL_PATHS(X) \
   X(ONE_SHOT, one_shot) X(TWO_SHOT, two_shot) X(DIRECT, direct) X(TMA_REDUCE, tma_reduce) \
@@ -196,5 +194,3 @@ typedef struct tccl_mailbox {
   uint64_t announcements[2][TCCL_MAX_RANKS][TCCL_ANNOUNCEMENT_WORDS];
   uint64_t sent_bytes[TCCL_MAX_RANKS], expected_bytes[TCCL_MAX_RANKS];
 } tccl_mailbox;
-
-#endif

@@ -2,10 +2,8 @@
  *
  *   tccl_NAME_body     for all threads: the rest of the call, up to its output
  *   tccl_NAME_result   for an epilogue: waits for an all_reduce's result at an offset
- *   tccl_NAME_path     under which the call is counted
  */
-#ifndef TCCL_DEVICE_LL_ALGORITHMS_H
-#define TCCL_DEVICE_LL_ALGORITHMS_H
+#pragma once
 
 #include "device/algorithms/one_shot.h"
 #include "device/algorithms/two_shot.h"
@@ -14,20 +12,12 @@
   if (call->algorithm == TCCL_ALGORITHM_##NAME) tccl_##name##_body(call);
 #define TCCL_RETURN_RESULT(NAME, name, ...) \
   if (call->algorithm == TCCL_ALGORITHM_##NAME) return tccl_##name##_result(call, offset, result);
-#define TCCL_RETURN_PATH(NAME, name, ...) \
-  if (call->algorithm == TCCL_ALGORITHM_##NAME) return tccl_##name##_path();
-
-TCCL_INLINE void tccl_ll_body(const tccl_ll_call *call){
-    TCCL_ALGORITHMS(TCCL_RUN_LL_BODY, TCCL_SKIP_ROW, TCCL_SKIP_ROW)}
 
 TCCL_INLINE bool tccl_ll_result(const tccl_ll_call *call, uint32_t offset, uint64_t *result) {
   TCCL_ALGORITHMS(TCCL_RETURN_RESULT, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
   return false;
 }
 
-TCCL_INLINE tccl_path tccl_ll_path(const tccl_ll_call *call) {
-  TCCL_ALGORITHMS(TCCL_RETURN_PATH, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
-  return TCCL_PATH_ONE_SHOT;
+TCCL_INLINE void tccl_ll_body(const tccl_ll_call *call) {
+  TCCL_ALGORITHMS(TCCL_RUN_LL_BODY, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
 }
-
-#endif

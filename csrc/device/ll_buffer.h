@@ -1,6 +1,5 @@
 /* A collective's words on their way through the ranks' LL buffers. */
-#ifndef TCCL_DEVICE_LL_BUFFER_H
-#define TCCL_DEVICE_LL_BUFFER_H
+#pragma once
 
 #include "device/ll_packet.h"
 #include "device/wait.h"
@@ -92,5 +91,3 @@ TCCL_INLINE bool tccl_receive_word(const tccl_ll_call *call, const tccl_word *wo
   *result = reduces ? call->reduce(call->launch, terms, call->cta->factors) : copy;
   return true;
 }
-
-#endif

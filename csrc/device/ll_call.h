@@ -1,6 +1,5 @@
 /* An LL call: the data goes out with the announcement, and no rank waits for the others to end. */
-#ifndef TCCL_DEVICE_LL_CALL_H
-#define TCCL_DEVICE_LL_CALL_H
+#pragma once
 
 #include "device/handshake.h"
 #include "device/norm_epilogue.h"
@@ -10,14 +9,6 @@ typedef struct tccl_epilogue {
   const tccl_norm_job *norm;
   tccl_dtype dtype;
 } tccl_epilogue;
-
-TCCL_INLINE void tccl_run_epilogue(const tccl_ll_call *call, tccl_epilogue epilogue) {
-  if (epilogue.norm) tccl_norm_epilogue(call, epilogue.norm, epilogue.dtype);
-}
-
-TCCL_INLINE void tccl_poison_epilogue(const tccl_launch *launch, tccl_epilogue epilogue) {
-  if (epilogue.norm) tccl_poison_normed(launch, epilogue.norm);
-}
 
 /* `word` is the thread's first, and `data` what that holds. The data threads do not wait for the
  * ranks to agree: tags keep other calls' data out, and if the ranks differ the call fails when it
@@ -48,7 +39,7 @@ TCCL_INLINE void tccl_run_ll(tccl_ll_call call, tccl_epilogue epilogue) {
   uint64_t data = sent.bytes ? tccl_read_input(launch, &sent) : 0; /* while the epoch is claimed */
   tccl_prefetch_input(launch);
   if (!tccl_enter(launch, NULL, call.cta, call.index, !launch->gated)) {
-    if (call.index == 0) tccl_poison_epilogue(launch, epilogue);
+    if (call.index == 0 && epilogue.norm) tccl_poison_normed(launch, epilogue.norm);
     return;
   }
   char *workspaces[TCCL_MAX_RANKS];
@@ -58,13 +49,12 @@ TCCL_INLINE void tccl_run_ll(tccl_ll_call call, tccl_epilogue epilogue) {
 
   if (tccl_send_and_agree(&call, sent, data)) {
     tccl_ll_body(&call);
-    tccl_run_epilogue(&call, epilogue);
+    if (epilogue.norm) tccl_norm_epilogue(&call, epilogue.norm, epilogue.dtype);
   }
 
   tccl_departure departure = tccl_depart(launch, call.cta, false);
   if (departure == TCCL_EARLY) return;
-  tccl_end_call(launch, call.cta, departure == TCCL_LAST_OF_FAILED, tccl_ll_path(&call));
-  if (departure == TCCL_LAST_OF_FAILED) tccl_poison_epilogue(launch, epilogue);
+  tccl_end_call(launch, call.cta, departure == TCCL_LAST_OF_FAILED,
+                sharded ? TCCL_PATH_TWO_SHOT : TCCL_PATH_ONE_SHOT);
+  if (departure == TCCL_LAST_OF_FAILED && epilogue.norm) tccl_poison_normed(launch, epilogue.norm);
 }
-
-#endif

@@ -1,8 +1,6 @@
 /* LL packets, for collectives and messages. A word of data travels as two packets, each with half
- * of it under a tag. The receiver polls the packets themselves, so they need no flag and no fence.
- */
-#ifndef TCCL_DEVICE_LL_PACKET_H
-#define TCCL_DEVICE_LL_PACKET_H
+ * of it under a tag. The receiver polls the packets themselves, with no flag and no fence. */
+#pragma once
 
 #include "device/cta.h"
 
@@ -39,5 +37,3 @@ TCCL_INLINE void tccl_ll_clear(char *slots, uint32_t bytes) {
     tccl_ll_store(true, slots + at, 0, 0);
   }
 }
-
-#endif

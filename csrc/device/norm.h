@@ -7,8 +7,7 @@
  * An engine first defines what words.h asks for, with a number of warps that divides the
  * lanes, and tccl_sum_by_halves, with which a warp adds the upper half of its lanes to the lower
  * until one is left. */
-#ifndef TCCL_DEVICE_NORM_H
-#define TCCL_DEVICE_NORM_H
+#pragma once
 
 #include "device/cells.h"
 #include "device/words.h"
@@ -109,8 +108,7 @@ TCCL_INLINE void tccl_total_row(const tccl_norm_job *norm, tccl_dtype dtype, uin
   }
 }
 
-/* For the same data threads, after a barrier. Each reads back only the totals that it has written.
- */
+/* For the same data threads, after a barrier. Each reads back only its own totals. */
 TCCL_INLINE void tccl_scale_row(const tccl_norm_job *norm, tccl_dtype dtype, uint64_t start,
                                 const float *lanes) {
   const char *totals = norm->totals + start;
@@ -140,5 +138,3 @@ TCCL_INLINE void tccl_norm_rows(const tccl_norm_job *norm, tccl_dtype dtype, flo
     if (carries) tccl_scale_row(norm, dtype, row * norm->row_bytes, lanes);
   }
 }
-
-#endif

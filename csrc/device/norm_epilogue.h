@@ -1,8 +1,7 @@
 /* The norm as an LL call's epilogue. The groups of all rows are shared out over
  * the warps of all CTAs, so that one row keeps many SMs busy. The warps tell each other their
  * groups' sums as LL packets, in the part of the LL buffer where a rank would send to itself. */
-#ifndef TCCL_DEVICE_NORM_EPILOGUE_H
-#define TCCL_DEVICE_NORM_EPILOGUE_H
+#pragma once
 
 #include "device/error.h"
 #include "device/ll_algorithms.h"
@@ -134,5 +133,3 @@ TCCL_INLINE void tccl_norm_epilogue(const tccl_ll_call *call, const tccl_norm_jo
                      at.group && at.number != number, &scale);
   }
 }
-
-#endif

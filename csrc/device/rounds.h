@@ -1,6 +1,5 @@
 /* A CTA's way through a program, round by round. */
-#ifndef TCCL_DEVICE_ROUNDS_H
-#define TCCL_DEVICE_ROUNDS_H
+#pragma once
 
 #include "device/transfer.h"
 #include "device/wait.h"
@@ -71,5 +70,3 @@ TCCL_INLINE void tccl_run_rounds(const tccl_launch *launch, tccl_cta *cta, tccl_
     tccl_run_round(launch, cta, pipeline, program, round);
   }
 }
-
-#endif

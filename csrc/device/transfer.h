@@ -6,8 +6,7 @@
  *                operation is passed apart, so that each call compiles only those that it can meet
  *   tccl_drain   completes this thread's part of all transfers; a barrier then completes them all
  */
-#ifndef TCCL_DEVICE_TRANSFER_H
-#define TCCL_DEVICE_TRANSFER_H
+#pragma once
 
 #include "device/cta.h"
 
@@ -27,5 +26,3 @@ TCCL_INLINE char *tccl_address(const tccl_cta *cta, const tccl_transfer *transfe
   }
   return cta->buffers[region.rank][region.buffer] + region.offset + transfer->position;
 }
-
-#endif

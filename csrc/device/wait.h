@@ -1,6 +1,5 @@
 /* Waiting for a peer, and every way in which a wait ends early. */
-#ifndef TCCL_DEVICE_WAIT_H
-#define TCCL_DEVICE_WAIT_H
+#pragma once
 
 #include "device/cta.h"
 
@@ -121,5 +120,3 @@ TCCL_INLINE void tccl_stop_on_size(const tccl_dev_comm *comm, tccl_cta *cta, uns
   tccl_store_relaxed(&comm->mailbox->expected_bytes[sender], expected_bytes);
   tccl_stop(cta, tccl_error_code(TCCL_WRONG_SIZE, comm->rank, tccl_rank_bit(sender)));
 }
-
-#endif

@@ -7,8 +7,7 @@
  *
  * `sharded` is the algorithm's. Where it is a constant, a call pays nothing for the other kind.
  */
-#ifndef TCCL_DEVICE_WORDS_H
-#define TCCL_DEVICE_WORDS_H
+#pragma once
 
 #include "device/cta.h"
 
@@ -80,5 +79,3 @@ TCCL_INLINE void tccl_write_output(const tccl_launch *launch, const tccl_word *w
   tccl_write_word(launch->buffers[TCCL_OUTPUT] + (word->entry.output_offset + word->offset),
                   word->bytes, data);
 }
-
-#endif

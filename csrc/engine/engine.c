@@ -31,6 +31,7 @@ tccl_status tccl_engine_create(tccl_engine_kind kind, const tccl_engine_ops *ops
     free(mailbox);
     return tccl_system_error("allocating an engine");
   }
+  for (unsigned rank = 0; rank < TCCL_MAX_RANKS; rank++) made->descriptors[rank] = -1;
   made->ops = ops;
   made->config = *config;
   made->mailbox = memset(mailbox, 0, mailbox_bytes);

@@ -1,8 +1,7 @@
 /* An engine runs one rank's calls on one kind of memory. Those of cpu/ and cuda/ share the fields
  * and functions here, and differ in their operations. An engine fails nothing itself: it returns an
  * error, or its kernels leave one in the mailbox. */
-#ifndef TCCL_ENGINE_ENGINE_H
-#define TCCL_ENGINE_ENGINE_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -37,8 +36,7 @@ typedef struct tccl_ordering {
 typedef struct tccl_engine tccl_engine;
 
 typedef struct tccl_engine_ops {
-  /* With all ranks, or with one peer for messages. TCCL_HANDED_ON says why the engine cannot serve.
-   */
+  /* With all ranks, or with one peer for messages. TCCL_HANDED_ON says why it cannot serve. */
   tccl_status (*open)(tccl_engine *engine, int device, void *stream);
   tccl_status (*connect)(tccl_engine *engine, unsigned peer, int device, void *stream);
   /* For set-up: runs a call that is complete, and waits for its end. */
@@ -48,12 +46,10 @@ typedef struct tccl_engine_ops {
   tccl_status (*run)(tccl_engine *engine, tccl_request *requests, size_t count, tccl_ordering how);
   tccl_status (*exchange)(tccl_engine *engine, const tccl_message *messages, size_t count,
                           tccl_ordering how);
-  /* tccl_host_barrier on the host, and tccl_cuda_order on CUDA. */
+  /* The CPU engine's alone; see tccl_host_barrier. */
   tccl_status (*barrier)(tccl_engine *engine, tccl_ordering how);
   /* Whether the collectives so far have ended, and if asked, the messages too. */
   bool (*idle)(tccl_engine *engine, bool with_messages);
-  /* For the watchdog: a peer's control message. It may take the descriptor. */
-  void (*receive)(tccl_engine *engine, const tccl_control_message *message, int *descriptor);
 
   /* CUDA's alone. The first waits for all work on the device, and is false if it gave up. */
   bool (*await_device)(tccl_engine *engine, tccl_host_wait *wait);
@@ -100,8 +96,10 @@ struct tccl_engine {
   _Atomic bool captured;        /* by a graph, ever */
   _Atomic bool lost_work;       /* a call of the caller's, or a message that counts, has failed */
   _Atomic bool messages_needed; /* every message counts as waited for */
-  /* A peer that was sent to, and has yet to map this rank's workspace, could not receive. */
-  _Atomic uint32_t sent_to, mapped_by;
+  _Atomic uint32_t sent_to;
+  /* From the watchdog: the peers whose TCCL_CONTROL_WORKSPACE has come, and what that brought. */
+  _Atomic uint32_t heard;
+  _Atomic int descriptors[TCCL_MAX_RANKS];
 
   /* For one call at a time. */
   struct tccl_schedules *schedules;
@@ -149,5 +147,3 @@ const tccl_schedule *tccl_engine_prepare(tccl_engine *engine, tccl_request *requ
 
 /* With the timeout as it is now. */
 tccl_dev_comm tccl_engine_comm(const tccl_engine *engine);
-
-#endif

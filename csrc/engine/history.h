@@ -1,6 +1,5 @@
 /* A rank's last calls, for the message of a failure. */
-#ifndef TCCL_ENGINE_HISTORY_H
-#define TCCL_ENGINE_HISTORY_H
+#pragma once
 
 #include <pthread.h>
 
@@ -28,5 +27,3 @@ static inline void tccl_remember(tccl_history *history, tccl_record record) {
   history->records[history->count++ % TCCL_HISTORY_LENGTH] = record;
   pthread_mutex_unlock(&history->lock);
 }
-
-#endif

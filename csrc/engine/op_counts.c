@@ -2,8 +2,6 @@
 
 #include <assert.h>
 
-#include "bootstrap/steps.h"
-
 enum { NUMBER_BITS = 44 };
 
 static_assert(sizeof(tccl_traffic) <= TCCL_MAX_RECORD_BYTES, "traffic can be posted");
@@ -27,11 +25,11 @@ tccl_traffic tccl_posted_traffic(const tccl_op_counts *counts) {
   return traffic;
 }
 
-tccl_status tccl_require_balance(tccl_bootstrap *bootstrap, const char *step_name,
-                                 tccl_traffic own) {
+tccl_status tccl_require_balance(tccl_step step, tccl_traffic own) {
+  tccl_bootstrap *bootstrap = step.bootstrap;
   tccl_traffic all[TCCL_MAX_RANKS];
   all[bootstrap->rank] = own;
-  TCCL_TRY(tccl_exchange_records(&(tccl_step){bootstrap, step_name, sizeof own, all}, TCCL_OK));
+  TCCL_TRY(tccl_exchange_records(&(tccl_step){bootstrap, step.name, sizeof own, all}, TCCL_OK));
   for (unsigned pair = 0; pair < bootstrap->ranks * bootstrap->ranks; pair++) {
     unsigned from = pair / bootstrap->ranks;
     unsigned to = pair % bootstrap->ranks;

@@ -1,8 +1,7 @@
 /* How much a rank has posted on one engine. Replays are not counted: the host does not see them. */
-#ifndef TCCL_ENGINE_OP_COUNTS_H
-#define TCCL_ENGINE_OP_COUNTS_H
+#pragma once
 
-#include "bootstrap/bootstrap.h"
+#include "bootstrap/steps.h"
 
 typedef struct tccl_op_counts {
   _Atomic uint64_t collectives, barriers, from_anyone;
@@ -25,7 +24,4 @@ tccl_traffic tccl_posted_traffic(const tccl_op_counts *counts);
 
 /* A step of all ranks. TCCL_BAD_ARGUMENT on all of them if one has sent more or less than its peer
  * has received. */
-tccl_status tccl_require_balance(tccl_bootstrap *bootstrap, const char *step_name,
-                                 tccl_traffic own);
-
-#endif
+tccl_status tccl_require_balance(tccl_step step, tccl_traffic own);

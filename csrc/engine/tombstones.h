@@ -1,7 +1,6 @@
 /* What is left of a destroyed group that a graph has captured: the mailbox, where a later replay
  * reports that it found the group gone. */
-#ifndef TCCL_ENGINE_TOMBSTONES_H
-#define TCCL_ENGINE_TOMBSTONES_H
+#pragma once
 
 #include "engine/engine.h"
 
@@ -28,5 +27,3 @@ tccl_status tccl_tombstones_check(void);
 
 /* In a forked child. */
 void tccl_tombstones_disown(void);
-
-#endif

@@ -1,8 +1,7 @@
 /* When memory is given back. Freeing or unmapping GPU memory waits for every kernel on the device,
  * and one of those may be waiting, through a peer, for this very thread. So it is deferred until
  * the device is idle, or the caller is about to wait for it anyway. All of that is decided here. */
-#ifndef TCCL_ENGINE_TRIM_H
-#define TCCL_ENGINE_TRIM_H
+#pragma once
 
 #include "engine/engine.h"
 
@@ -21,5 +20,3 @@ void tccl_engine_destroy(tccl_engine *engine, bool idle);
 
 /* In a forked child. */
 void tccl_trim_disown(void);
-
-#endif

@@ -153,7 +153,7 @@ TCCL_API tccl_status tccl_group_create(const tccl_group_config *config, tccl_gro
 
 /* Lets calls in flight end (by completing, or by a peer's leaving, the timeout or an interrupt),
  * then frees the group. Needs no peer. A graph that captured the group fails if replayed later.
- * While other groups have CUDA work in flight, its GPU memory is left for the next trim. */
+ * Where tccl_memory_trim_if_idle would do nothing, its GPU memory is left for the next trim. */
 TCCL_API void tccl_group_destroy(tccl_group *group);
 
 /* The same on all ranks, and on no other group. It can name a part of the store for other uses. */
@@ -424,7 +424,8 @@ typedef struct tccl_tuning_state {
 TCCL_API bool tccl_group_tuning(const tccl_group *group, int device, tccl_tuning_state *state);
 
 /* For tuners: later calls act as if `configuration` were the only one measured, at their size.
- * NULL ends that. All ranks pin alike, while no host call is queued. */
+ * NULL ends that. All ranks pin alike, while no host call is queued. Like a tuning's row, it is
+ * ignored if it has more CTAs than max_ctas, or on the host than min_ctas. */
 TCCL_API tccl_status tccl_group_pin(tccl_group *group, const tccl_configuration *configuration);
 
 /* Plans. These need no group and no GPU. */
@@ -518,8 +519,7 @@ TCCL_API void tccl_memory_release(int device, const void *address, size_t bytes)
 TCCL_API void tccl_memory_trim(void);
 
 /* The same, unless a group of this process has CUDA work in flight or messages in a graph, or has
- * ever handed a CUDA message on: those may be waiting for something that the caller has yet to do.
- */
+ * ever handed a CUDA message on: those may wait for something that the caller has yet to do. */
 TCCL_API void tccl_memory_trim_if_idle(void);
 
 #undef TCCL_ENUMERATE

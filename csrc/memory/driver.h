@@ -1,6 +1,5 @@
 /* The two kinds of memory, host and CUDA, behind one set of operations. */
-#ifndef TCCL_MEMORY_DRIVER_H
-#define TCCL_MEMORY_DRIVER_H
+#pragma once
 
 #include "device/launch.h"
 
@@ -40,5 +39,3 @@ typedef struct tccl_driver {
 } tccl_driver;
 
 extern const tccl_driver tccl_host_driver;
-
-#endif

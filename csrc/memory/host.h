@@ -1,6 +1,5 @@
 /* Host memory that processes share by descriptor. It has no name, so nothing is left behind. */
-#ifndef TCCL_MEMORY_HOST_H
-#define TCCL_MEMORY_HOST_H
+#pragma once
 
 #include "include/tccl.h"
 
@@ -10,5 +9,3 @@ tccl_status tccl_host_create(uint64_t bytes, int *descriptor);
 /* The threads of one process get one address for it, as ThreadSanitizer needs. */
 tccl_status tccl_host_map(int descriptor, char **base);
 void tccl_host_unmap(const char *base);
-
-#endif

@@ -1,6 +1,5 @@
 /* Peers' segments that this process has mapped. Each is mapped once per device, for all groups. */
-#ifndef TCCL_MEMORY_IMPORTS_H
-#define TCCL_MEMORY_IMPORTS_H
+#pragma once
 
 #include "memory/driver.h"
 
@@ -35,5 +34,3 @@ void tccl_imports_abandon(uint64_t process);
 bool tccl_imports_trim(void (*closed)(tccl_import_key key));
 
 tccl_tally tccl_imports_in_use(void);
-
-#endif

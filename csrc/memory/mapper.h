@@ -1,6 +1,5 @@
 /* The thread that maps and unmaps memory for all groups. It takes control messages in order. */
-#ifndef TCCL_MEMORY_MAPPER_H
-#define TCCL_MEMORY_MAPPER_H
+#pragma once
 
 #include "bootstrap/control.h"
 
@@ -18,5 +17,3 @@ void tccl_mapper_settle(void);
 
 /* In a forked child. */
 void tccl_mapper_disown(void);
-
-#endif

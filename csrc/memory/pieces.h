@@ -2,8 +2,7 @@
  *
  * An allocator may unmap pieces first and report it afterwards. No other thread may therefore ask
  * the driver about their addresses: that races with the unmapping. */
-#ifndef TCCL_MEMORY_PIECES_H
-#define TCCL_MEMORY_PIECES_H
+#pragma once
 
 #include "memory/driver.h"
 
@@ -21,5 +20,3 @@ void tccl_pieces_release(const tccl_driver *driver, int device, tccl_pieces *pie
 
 /* The one that holds `address`, which one of them must. */
 const tccl_piece *tccl_piece_at(const tccl_pieces *pieces, uint64_t address);
-
-#endif

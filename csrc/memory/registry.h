@@ -1,6 +1,5 @@
 /* The memory whose release this process is told of, and so may share. */
-#ifndef TCCL_MEMORY_REGISTRY_H
-#define TCCL_MEMORY_REGISTRY_H
+#pragma once
 
 #include "device/launch.h"
 
@@ -27,5 +26,3 @@ static inline bool tccl_contains(tccl_range outer, tccl_range inner) {
 static inline tccl_range tccl_range_at(const void *address, uint64_t bytes) {
   return (tccl_range){(uintptr_t)address, (uintptr_t)address + bytes};
 }
-
-#endif

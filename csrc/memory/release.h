@@ -1,7 +1,5 @@
-/* Giving shared memory back. Freed memory returns to its GPU only when every peer has unmapped it.
- */
-#ifndef TCCL_MEMORY_RELEASE_H
-#define TCCL_MEMORY_RELEASE_H
+/* Giving shared memory back. Freed memory returns to its GPU once every peer has unmapped it. */
+#pragma once
 
 #include "device/launch.h"
 #include "memory/mapper.h"
@@ -13,12 +11,9 @@ void tccl_handle_memory_message(tccl_peer_process from, const tccl_control_messa
 /* That process has died, and holds nothing any more. */
 void tccl_forget_holder(tccl_peer_process process);
 
-/* Retires the segments in the range, and tells their holders. Returns how long to wait for those.
- */
+/* Retires the segments in the range, and tells their holders. Returns how long to wait. */
 uint64_t tccl_retire_range(int device, tccl_range range);
 
 /* Unmaps what peers have retired, which waits for the device. `freed_other` says that the caller
  * has just closed memory of theirs too. */
 void tccl_close_retired(bool freed_other);
-
-#endif

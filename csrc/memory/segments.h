@@ -1,8 +1,7 @@
 /* Segments: the parts of this process's memory that peers may map. One is a whole allocation, or
  * the run of pieces under a buffer. Its slot is reused, under a new generation, once it has been
  * retired and every holder has let go. */
-#ifndef TCCL_MEMORY_SEGMENTS_H
-#define TCCL_MEMORY_SEGMENTS_H
+#pragma once
 
 #include "memory/pieces.h"
 
@@ -61,5 +60,3 @@ void tccl_segments_forget(uint64_t holders);
 bool tccl_segments_linger(int device, tccl_range range);
 
 tccl_tally tccl_segments_in_use(void);
-
-#endif

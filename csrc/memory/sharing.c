@@ -179,7 +179,7 @@ static void send_part(tccl_sharer *sharer) {
   const tccl_bootstrap *bootstrap = sharer->bootstrap;
   uint64_t holders = 0;
   TCCL_FOR_RANKS(rank, tccl_peers_of(bootstrap))
-  holders |= 1ULL << bootstrap->processes[rank].index;
+    holders |= 1ULL << bootstrap->processes[rank].index;
   tccl_segment segment;
   if (bootstrap->gone) return;
   if (!tccl_segment_hold(sharer->part.slot, sharer->part.generation, holders, &segment)) return;

@@ -3,8 +3,7 @@
  * The owner offers a segment part by part, and each peer answers once the part is mapped and its
  * device's table is written. Then the owner grants the segment in its own device's table. Kernels
  * read that grant, so a captured call turns direct without a new capture. */
-#ifndef TCCL_MEMORY_SHARING_H
-#define TCCL_MEMORY_SHARING_H
+#pragma once
 
 #include "bootstrap/bootstrap.h"
 #include "memory/driver.h"
@@ -21,8 +20,7 @@ typedef struct tccl_memory {
 
 typedef struct tccl_sharer tccl_sharer;
 
-/* `memory` must outlive the sharer. `table` is in it, and `total_bytes` is all that the device has.
- */
+/* `memory` must outlive the sharer. `table` is in it, and the device has `total_bytes`. */
 tccl_status tccl_sharing_start(const tccl_memory *memory, tccl_segment_table *table,
                                uint64_t total_bytes, tccl_sharer **sharer);
 
@@ -47,5 +45,3 @@ void tccl_sharers_disown(void);
 
 /* Takes back the grants that a graph could still read. */
 void tccl_void_grants(uint32_t slot, uint32_t generation);
-
-#endif

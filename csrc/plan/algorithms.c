@@ -54,15 +54,13 @@ bool tccl_is_ll_route(tccl_route route) {
   return algorithms && tccl_is_ll((unsigned)__builtin_ctz(algorithms));
 }
 
-/* An LL path leaves one-shot for the calls that it does not serve. */
+/* What a path does not serve goes direct, or on an LL path one-shot. A tuning may still pick TMA.
+ */
 uint32_t tccl_algorithms_allowed(tccl_route path) {
-  uint32_t algorithms = 0;
-  for (unsigned a = 0; a < TCCL_ALGORITHM_COUNT; a++) {
-    bool asked =
-        rows[a].route == path || (tccl_is_ll_route(path) && rows[a].route == TCCL_ROUTE_ONE_SHOT);
-    if (path == TCCL_ROUTE_AUTO || asked || !tccl_is_ll(a)) algorithms |= 1U << a;
-  }
-  return algorithms;
+  if (path == TCCL_ROUTE_AUTO) return UINT32_MAX;
+  return tccl_algorithms_of(path) | tccl_algorithms_of(TCCL_ROUTE_DIRECT) |
+         tccl_algorithms_of(tccl_is_ll_route(path) ? TCCL_ROUTE_ONE_SHOT : TCCL_ROUTE_DIRECT) |
+         TCCL_ALGORITHM_BIT(TMA_REDUCE);
 }
 
 uint32_t tccl_algorithms_serving(uint32_t algorithms, const tccl_shape *shape) {

@@ -1,7 +1,6 @@
 /* The table of algorithms. A row says what one serves and needs, and device/algorithms/ has its
  * body in a file of the row's name. A call takes the first row that is allowed and serves it. */
-#ifndef TCCL_PLAN_ALGORITHMS_H
-#define TCCL_PLAN_ALGORITHMS_H
+#pragma once
 
 #include "plan/defaults.h"
 #include "plan/lower.h"
@@ -12,8 +11,7 @@
  *   many programs; see tccl_program_role.
  * FALLBACK(NAME, name, ...): never chosen, but a bulk call can turn into it at its handshake.
  *
- * The rest of a row fills a tccl_algorithm_row, with functions of algorithms.c, plan.h and lower.h.
- */
+ * The rest of a row fills a tccl_algorithm_row, from algorithms.c, plan.h and lower.h. */
 #define TCCL_ALGORITHMS(LL, BULK, FALLBACK)                                                       \
   LL(TWO_SHOT, two_shot, true, .route = TCCL_ROUTE_TWO_SHOT, .serves = shards_fit_ll_buffers,     \
      .pays = two_shots_pay, .plan = tccl_plan_two_shot, .lower = tccl_lower_ll)                   \
@@ -58,7 +56,7 @@ typedef enum tccl_program_role {
 
 typedef struct tccl_algorithm_row {
   unsigned programs;
-  tccl_route route; /* its name in options and tunings; rows may share one */
+  tccl_route route; /* its name in options, tunings and plans */
   /* Both must answer alike on all ranks. Without `pays`, the defaults always take it. */
   bool (*serves)(const tccl_shape *shape);
   bool (*pays)(const tccl_shape *shape, const tccl_defaults *defaults);
@@ -77,5 +75,3 @@ uint32_t tccl_algorithms_allowed(tccl_route path);
 
 /* Those of `algorithms` that serve the call. */
 uint32_t tccl_algorithms_serving(uint32_t algorithms, const tccl_shape *shape);
-
-#endif

@@ -1,6 +1,5 @@
 /* What chooses an algorithm and its CTAs where no tuning does, by kind of machine. */
-#ifndef TCCL_PLAN_DEFAULTS_H
-#define TCCL_PLAN_DEFAULTS_H
+#pragma once
 
 #include "base/numbers.h"
 
@@ -20,5 +19,3 @@ static inline unsigned tccl_defaults_column(unsigned ranks) {
   while (2U << column < ranks) column++;
   return column;
 }
-
-#endif

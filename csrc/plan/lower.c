@@ -118,8 +118,7 @@ static uint64_t longest_task(const tccl_plan *plan) {
 
 void tccl_lower_paced(const tccl_lowering *of, tccl_program *program) {
   merge_own_tasks(of->shape, of->plan, program);
-  /* A round must not wait for the next window of input, nor a window of output for the next round.
-   */
+  /* No round may wait for the next window of input, nor a window of output for the next round. */
   uint64_t share =
       tccl_paces_output(of->shape->collective)
           ? tccl_round_up(tccl_divide_up(of->shape->window_bytes, of->ctas), TCCL_CUT_BYTES)

@@ -1,6 +1,5 @@
 /* Lowering: one rank's tasks of a plan, merged, cut up and spread over CTAs. */
-#ifndef TCCL_PLAN_LOWER_H
-#define TCCL_PLAN_LOWER_H
+#pragma once
 
 #include "plan/plan.h"
 
@@ -35,5 +34,3 @@ void tccl_lower_accumulating(const tccl_lowering *of, tccl_program *program);
 
 /* Each CTA gets two sets of `ranks` slots out of `staging_bytes`, none above `window_limit`. */
 void tccl_lower_staged(const tccl_lowering *of, tccl_program *program);
-
-#endif

@@ -1,6 +1,5 @@
 /* Plans: a collective as logical tasks. All functions here are pure and deterministic. */
-#ifndef TCCL_PLAN_PLAN_H
-#define TCCL_PLAN_PLAN_H
+#pragma once
 
 #include "base/numbers.h"
 #include "plan/program.h"
@@ -118,5 +117,3 @@ static inline uint64_t tccl_longest_block(const tccl_shape *shape) {
   }
   return longest;
 }
-
-#endif

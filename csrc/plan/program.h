@@ -1,7 +1,6 @@
 /* A program: what lowering gives an engine. It holds no pointer, and its size is fixed, so it is
  * cached as it is and travels as a kernel's parameter. */
-#ifndef TCCL_PLAN_PROGRAM_H
-#define TCCL_PLAN_PROGRAM_H
+#pragma once
 
 #include "include/tccl.h"
 
@@ -84,5 +83,3 @@ typedef struct tccl_ll_program {
   uint32_t shard_bytes; /* of a sharded call */
   tccl_ll_entries sent, received;
 } tccl_ll_program;
-
-#endif

@@ -8,8 +8,7 @@ static tccl_plan *emptied(tccl_plan *plan) {
   return plan;
 }
 
-/* Points the task's remote sources at its rank's LL buffer, and if `sends`, adds their way there.
- */
+/* Points a task's remote sources at its rank's LL buffer, and if `sends`, adds their way there. */
 static void pass_through_ll_buffer(tccl_task *task, bool sends, tccl_plan *plan) {
   for (unsigned s = 0; s < task->source_count; s++) {
     tccl_region source = task->sources[s];

@@ -1,6 +1,5 @@
 /* A schedule: the algorithm, the grid and the programs for one shape. */
-#ifndef TCCL_PLAN_SCHEDULE_H
-#define TCCL_PLAN_SCHEDULE_H
+#pragma once
 
 #include "plan/algorithms.h"
 
@@ -21,5 +20,3 @@ typedef struct tccl_schedule {
 
 void tccl_schedule_shape(const tccl_shape *shape, const tccl_budget *budget, tccl_plans *plans,
                          tccl_schedule *schedule);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the tables in tccl.h imply about element types, operators and collectives. */
-#ifndef TCCL_PLAN_TRAITS_H
-#define TCCL_PLAN_TRAITS_H
+#pragma once
 
 #include "include/tccl.h"
 
@@ -57,5 +56,3 @@ bool tccl_accumulates_exactly(tccl_dtype dtype, tccl_op op, unsigned ranks);
 
 /* Whether an element with every bit set is a NaN. */
 bool tccl_has_nan(tccl_dtype dtype);
-
-#endif

@@ -44,7 +44,7 @@ static bool is_eligible(const question *asked, const tccl_tuning_row *row) {
   unsigned most_ctas = tccl_is_ll_route(route) ? asked->allowed->ll_ctas : asked->allowed->max_ctas;
   if ((unsigned)row->configuration.ctas > most_ctas) return false;
   tccl_route path = asked->policy->path;
-  if (tccl_is_ll_route(path) && asked->serving & tccl_algorithms_of(path)) return route == path;
+  if (path != TCCL_ROUTE_DIRECT && asked->serving & tccl_algorithms_of(path)) return route == path;
   if (route == TCCL_ROUTE_DIRECT && asked->shape->accumulation == TCCL_DO_ACCUMULATE) return false;
   return asked->serving & tccl_algorithms_of(route);
 }
@@ -126,8 +126,7 @@ tccl_tuned tccl_tune(const tccl_shape *shape, const tccl_budget *allowed, const 
     used.rows = &only;
     used.row_count = 1;
   }
-  /* A rank that knows only its own counts would pick a row of its own. No row is for a paced call.
-   */
+  /* A rank that knows only its own counts would pick its own row. No row is for a paced call. */
   bool sized = !shape->private_counts && !shape->window_bytes && tccl_shape_bytes(shape);
   question asked = {shape, allowed, &used, tccl_algorithms_serving(allowed->algorithms, shape),
                     sized ? nearest_size(shape, &used) : 0};

@@ -1,7 +1,6 @@
 /* The choice of a call's algorithm, CTAs and pipeline: from measured rows, or else built-in
  * defaults. */
-#ifndef TCCL_PLAN_TUNING_H
-#define TCCL_PLAN_TUNING_H
+#pragma once
 
 #include "plan/schedule.h"
 
@@ -10,7 +9,7 @@ typedef struct tccl_policy {
   const tccl_defaults *defaults;
   const tccl_tuning_row *rows; /* for this number of ranks */
   size_t row_count;
-  tccl_route path;     /* the option; an LL route is taken wherever it serves */
+  tccl_route path;     /* the option; its route is taken wherever it serves */
   bool keeps_pipeline; /* whatever the rows say */
   unsigned stages, chunk_bytes;
 } tccl_policy;
@@ -27,5 +26,3 @@ uint64_t tccl_pack_configuration(const tccl_configuration *configuration);
  * the same algorithm and grid. `pinned` is a packed one that stands for all rows, or 0. */
 tccl_tuned tccl_tune(const tccl_shape *shape, const tccl_budget *allowed, const tccl_policy *policy,
                      uint64_t pinned);
-
-#endif

@@ -1,11 +1,12 @@
 /* Direct: TMA moves the bytes straight between the ranks' buffers, in one round. */
-#ifndef TCCL_DEVICE_ALGORITHMS_DIRECT_H
-#define TCCL_DEVICE_ALGORITHMS_DIRECT_H
+#pragma once
 
 #include "device/algorithms/staged.h"
 
-TCCL_INLINE tccl_outcome tccl_run_direct(const tccl_bulk_call *call, tccl_program_role direct) {
-  tccl_outcome outcome = {TCCL_PATH_DIRECT, 0};
+/* Runs that program and counts the call under `path`, unless it must be staged. */
+TCCL_INLINE tccl_outcome tccl_run_direct(const tccl_bulk_call *call, tccl_program_role direct,
+                                         tccl_path path) {
+  tccl_outcome outcome = {path, 0};
   bool staged = tccl_is_staged(call);
   if (staged) outcome = tccl_staged_rounds(call);
   tccl_run_rounds(call->launch, call->cta, call->pipeline,
@@ -15,7 +16,5 @@ TCCL_INLINE tccl_outcome tccl_run_direct(const tccl_bulk_call *call, tccl_progra
 }
 
 TCCL_INLINE tccl_outcome tccl_direct_body(const tccl_bulk_call *call) {
-  return tccl_run_direct(call, TCCL_OWN_PROGRAM);
+  return tccl_run_direct(call, TCCL_OWN_PROGRAM, TCCL_PATH_DIRECT);
 }
-
-#endif

@@ -1,10 +1,7 @@
 /* One-shot: each rank has pushed its words to all that need them, and combines those it gets. */
-#ifndef TCCL_DEVICE_ALGORITHMS_ONE_SHOT_H
-#define TCCL_DEVICE_ALGORITHMS_ONE_SHOT_H
+#pragma once
 
 #include "device/ll_buffer.h"
-
-TCCL_INLINE tccl_path tccl_one_shot_path(void) { return TCCL_PATH_ONE_SHOT; }
 
 TCCL_INLINE void tccl_one_shot_body(const tccl_ll_call *call) {
   if (call->has_epilogue) return;
@@ -20,5 +17,3 @@ TCCL_INLINE bool tccl_one_shot_result(const tccl_ll_call *call, uint32_t offset,
   tccl_word word = {call->program->received.entries[0], 0, offset, TCCL_WORD_BYTES};
   return tccl_receive_word(call, &word, true, result);
 }
-
-#endif

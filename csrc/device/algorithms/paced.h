@@ -1,7 +1,6 @@
 /* Paced: the rounds of the call keep step with a producer of its input or a consumer of its
  * output. Round r covers the same stretch of every block, so positions translate into windows. */
-#ifndef TCCL_DEVICE_ALGORITHMS_PACED_H
-#define TCCL_DEVICE_ALGORITHMS_PACED_H
+#pragma once
 
 #include "device/algorithms/staged.h"
 
@@ -69,5 +68,3 @@ TCCL_INLINE tccl_outcome tccl_paced_body(const tccl_bulk_call *call) {
                  staged);
   return outcome;
 }
-
-#endif

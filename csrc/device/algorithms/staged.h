@@ -1,8 +1,7 @@
 /* Staged: what a bulk call becomes while any rank's buffers are not shared. Windows pass through
  * the workspaces, each phase a round behind the last. Its rounds run in the loop of the algorithm
  * that it stands in for, so that a kernel holds one copy of that. */
-#ifndef TCCL_DEVICE_ALGORITHMS_STAGED_H
-#define TCCL_DEVICE_ALGORITHMS_STAGED_H
+#pragma once
 
 #include "device/rounds.h"
 
@@ -25,5 +24,3 @@ TCCL_INLINE void tccl_count_staging_reason(const tccl_bulk_call *call) {
   unsigned reason = own ? launch->staging_reason : (unsigned)TCCL_BECAUSE_PEER;
   tccl_tally_call(&launch->comm.state->counters.staged_because[reason], launch->counted_bytes);
 }
-
-#endif

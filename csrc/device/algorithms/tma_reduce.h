@@ -1,7 +1,6 @@
 /* TMA reduce: a direct call that adds its terms with TMA's own reduction. Each CTA has a share of
  * the shard to itself, so none waits for another. */
-#ifndef TCCL_DEVICE_ALGORITHMS_TMA_REDUCE_H
-#define TCCL_DEVICE_ALGORITHMS_TMA_REDUCE_H
+#pragma once
 
 #include "device/algorithms/direct.h"
 
@@ -49,11 +48,9 @@ TCCL_INLINE tccl_outcome tccl_tma_reduce_body(const tccl_bulk_call *call) {
     addresses |= (uintptr_t)call->cta->buffers[rank][TCCL_OUTPUT];
   }
   if (tccl_is_staged(call) || addresses % TCCL_BULK_ALIGNMENT) {
-    return tccl_run_direct(call, TCCL_DIRECT_PROGRAM);
+    return tccl_run_direct(call, TCCL_DIRECT_PROGRAM, TCCL_PATH_DIRECT);
   }
   tccl_run_accumulating(call->launch, call->cta, call->pipeline, &call->programs[TCCL_OWN_PROGRAM]);
   tccl_outcome outcome = {TCCL_PATH_TMA_REDUCE, 0};
   return outcome;
 }
-
-#endif

@@ -1,11 +1,8 @@
 /* Two-shot all_reduce: each rank has pushed every shard to its owner. The owner reduces it, and
  * relays the result into the upper half of its slot in each LL buffer. */
-#ifndef TCCL_DEVICE_ALGORITHMS_TWO_SHOT_H
-#define TCCL_DEVICE_ALGORITHMS_TWO_SHOT_H
+#pragma once
 
 #include "device/ll_buffer.h"
-
-TCCL_INLINE tccl_path tccl_two_shot_path(void) { return TCCL_PATH_TWO_SHOT; }
 
 /* For an epilogue, the result goes to this rank as to its peers. */
 TCCL_INLINE void tccl_relay_shard(const tccl_ll_call *call) {
@@ -55,5 +52,3 @@ TCCL_INLINE bool tccl_two_shot_result(const tccl_ll_call *call, uint32_t offset,
   uint32_t shard_bytes = call->program->shard_bytes;
   return tccl_receive_relayed(call, offset / shard_bytes, offset % shard_bytes, result);
 }
-
-#endif

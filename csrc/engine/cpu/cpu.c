@@ -17,17 +17,9 @@ typedef struct cpu_engine {
   tccl_engine base;
   tccl_queue calls, barriers;
   tccl_message_queue messages;
-  _Atomic uint32_t workspaces_sent;
-  _Atomic int workspace_descriptors[TCCL_MAX_RANKS];
 } cpu_engine;
 
 static cpu_engine *cpu_of(tccl_engine *engine) { return (cpu_engine *)engine; }
-
-static void receive(tccl_engine *engine, const tccl_control_message *message, int *descriptor) {
-  cpu_engine *cpu = cpu_of(engine);
-  *descriptor = atomic_exchange(&cpu->workspace_descriptors[message->from_rank], *descriptor);
-  cpu->workspaces_sent |= tccl_rank_bit(message->from_rank);
-}
 
 static tccl_status map_workspace(tccl_engine *engine, unsigned rank, int descriptor) {
   TCCL_TRY(tccl_host_map(descriptor, &engine->workspaces[rank]));
@@ -44,12 +36,12 @@ static tccl_status share_workspaces(tccl_engine *engine) {
   if (!status) tccl_tell(bootstrap, peers, &offer, descriptor);
   tccl_close(&descriptor);
   tccl_host_wait wait = {.bootstrap = bootstrap};
-  for (uint32_t awaited = 0; !status && (awaited = peers & ~cpu_of(engine)->workspaces_sent);) {
+  for (uint32_t awaited = 0; !status && (awaited = peers & ~engine->heard);) {
     status = tccl_await_set_up(&wait, awaited, 0);
   }
   TCCL_FOR_RANKS(rank, peers) {
     TCCL_TRY(status);
-    descriptor = atomic_exchange(&cpu_of(engine)->workspace_descriptors[rank], -1);
+    descriptor = atomic_exchange(&engine->descriptors[rank], -1);
     if (descriptor < 0) {
       return tccl_error(TCCL_FAILED, "receiving the workspace of rank %u: Too many open files",
                         rank);
@@ -193,7 +185,7 @@ static bool close_engine(tccl_engine *engine, bool is_idle) {
 
 static void free_engine(tccl_engine *engine) {
   for (unsigned rank = 0; rank < TCCL_MAX_RANKS; rank++) {
-    tccl_close(&(int){cpu_of(engine)->workspace_descriptors[rank]});
+    tccl_close(&(int){engine->descriptors[rank]});
     if (engine->workspaces[rank]) tccl_host_unmap(engine->workspaces[rank]);
   }
   free(engine->comm.state);
@@ -209,7 +201,6 @@ tccl_status tccl_cpu_engine_create(const tccl_engine_config *config, tccl_engine
                                       .exchange = exchange,
                                       .barrier = barrier,
                                       .idle = idle,
-                                      .receive = receive,
                                       .close = close_engine,
                                       .free = free_engine};
   TCCL_TRY(tccl_engine_create(TCCL_CPU_ENGINE, &ops, sizeof(cpu_engine), config, engine));
@@ -224,7 +215,6 @@ tccl_status tccl_cpu_engine_create(const tccl_engine_config *config, tccl_engine
   tccl_queue_init(&cpu->calls, *engine, "tccl-calls");
   tccl_queue_init(&cpu->barriers, *engine, "tccl-barriers");
   tccl_messages_init(&cpu->messages, *engine);
-  for (unsigned rank = 0; rank < TCCL_MAX_RANKS; rank++) cpu->workspace_descriptors[rank] = -1;
   cpu->base.attached = true;
   return TCCL_OK;
 }

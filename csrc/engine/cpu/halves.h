@@ -1,6 +1,5 @@
 /* Conversions of the 16-bit floating types, without branches so that loops over them vectorise. */
-#ifndef TCCL_ENGINE_CPU_HALVES_H
-#define TCCL_ENGINE_CPU_HALVES_H
+#pragma once
 
 #include <string.h>
 
@@ -64,5 +63,3 @@ TCCL_INLINE uint32_t tccl_narrow_bfloat16_pair(float low, float high) {
 TCCL_INLINE uint32_t tccl_narrow_float16_pair(float low, float high) {
   return (uint32_t)tccl_narrow_float16(high) << 16 | tccl_narrow_float16(low);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Host messages. A thread that starts with the first of them makes their progress. */
-#ifndef TCCL_ENGINE_CPU_MESSAGES_H
-#define TCCL_ENGINE_CPU_MESSAGES_H
+#pragma once
 
 #include "base/thread.h"
 #include "engine/cpu/progress.h"
@@ -19,5 +18,3 @@ void tccl_messages_init(tccl_message_queue *queue, tccl_engine *engine);
 
 tccl_status tccl_messages_post(tccl_message_queue *queue, const tccl_message *messages,
                                size_t count, tccl_completion completion);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the protocol asks of an engine (see device/cta.h), for one CPU thread. */
-#ifndef TCCL_ENGINE_CPU_PRIMITIVES_H
-#define TCCL_ENGINE_CPU_PRIMITIVES_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -122,5 +121,3 @@ bool tccl_pause(tccl_backoff *backoff, tccl_signal_pad *own);
 
 /* Rings the doorbell, after a write that its owner may be waiting for. */
 void tccl_wake(tccl_signal_pad *pad);
-
-#endif

@@ -18,8 +18,7 @@ typedef struct pass {
   tccl_cta cta;
 } pass;
 
-/* The receives that wait for a message, or else the messages that wait for a receive. Never empty.
- */
+/* The receives that wait for a message, or the messages that wait for a receive. Never empty. */
 typedef struct tag_queue {
   int peer, tag;
   struct tccl_p2p_requests requests;
@@ -54,8 +53,7 @@ static bool enqueue(tccl_progress *progress, tccl_p2p_request *request) {
   return true;
 }
 
-/* The older of `oldest`, which may be NULL, and the queue for `peer` if that holds such requests.
- */
+/* The older of `oldest`, which may be NULL, and `peer`'s queue if that holds such requests. */
 static tag_queue *older(const tccl_progress *progress, tag_queue *oldest, int peer, int tag,
                         bool of_receives) {
   tag_queue *queue = find_queue(progress, peer, tag);

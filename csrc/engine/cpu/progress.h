@@ -1,8 +1,6 @@
 /* Point-to-point progress: moves messages over the CPU engine's channels, and matches them with
- * receives. It is one thread's. No step costs more than the logarithm of the messages outstanding.
- */
-#ifndef TCCL_ENGINE_CPU_PROGRESS_H
-#define TCCL_ENGINE_CPU_PROGRESS_H
+ * receives. It is one thread's. No step costs more than the logarithm of their number. */
+#pragma once
 
 #include <sys/queue.h>
 
@@ -48,5 +46,3 @@ bool tccl_progress_work(tccl_progress *progress, const tccl_dev_comm *comm,
 
 /* Moves all posted requests to `delivered`, unfinished, and frees what it holds itself. */
 void tccl_progress_give_up(tccl_progress *progress);
-
-#endif

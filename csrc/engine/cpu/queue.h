@@ -1,7 +1,6 @@
 /* Host calls in order. A blocking one runs on its caller's thread when its turn has come, and the
  * others on a thread that starts with the first of them. */
-#ifndef TCCL_ENGINE_CPU_QUEUE_H
-#define TCCL_ENGINE_CPU_QUEUE_H
+#pragma once
 
 #include "base/thread.h"
 #include "engine/engine.h"
@@ -40,5 +39,3 @@ tccl_status tccl_queue_add(tccl_queue *queue, struct tccl_jobs *jobs, tccl_compl
 
 /* Whether every job so far has ended. From a completion, it first runs those that are due. */
 bool tccl_queue_idle(tccl_queue *queue);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef TCCL_ENGINE_CPU_REDUCE_H
-#define TCCL_ENGINE_CPU_REDUCE_H
+#pragma once
 
 #include "plan/traits.h"
 
@@ -12,5 +11,3 @@ typedef struct tccl_reduce_job {
 } tccl_reduce_job;
 
 void tccl_cpu_reduce(const tccl_reduce_job *job);
-
-#endif

@@ -1,6 +1,5 @@
 /* Runs the Hopper engine's programs and protocol, on host memory. */
-#ifndef TCCL_ENGINE_CPU_RUN_H
-#define TCCL_ENGINE_CPU_RUN_H
+#pragma once
 
 #include "device/launch.h"
 #include "plan/schedule.h"
@@ -26,5 +25,3 @@ typedef struct tccl_sleep_hook {
 } tccl_sleep_hook;
 
 extern _Thread_local tccl_sleep_hook tccl_after_sleep;
-
-#endif

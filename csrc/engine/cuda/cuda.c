@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bootstrap/steps.h"
 #include "engine/cuda/enqueue.h"
 #include "engine/cuda/workspace.h"
 #include "engine/trim.h"
@@ -17,22 +16,15 @@ static_assert(sizeof(tccl_gpu_info) <= TCCL_MAX_RECORD_BYTES, "an info can be po
 
 bool tccl_has_cuda(void) { return true; }
 
-/* Its name lasts until this thread's next step. */
-static tccl_step step_of(tccl_cuda *cuda, const char *kind, unsigned number) {
-  static _Thread_local char name[32];
-  (void)snprintf(name, sizeof name, "%s/%u", kind, number);
-  return (tccl_step){cuda->base.config.bootstrap, name, sizeof *cuda->infos, cuda->infos};
-}
-
 /* This rank's own error comes back to it through the store, in the words that its peers get. */
 static tccl_status post_info(tccl_cuda *cuda, tccl_status own) {
-  tccl_step step = step_of(cuda, "gpu", cuda->resumptions);
+  tccl_step step = tccl_cuda_step(cuda, "gpu", cuda->resumptions);
   cuda->infos_read = 0;
   return tccl_post(&step, own);
 }
 
 static tccl_status read_infos(tccl_cuda *cuda, uint32_t ranks) {
-  tccl_step step = step_of(cuda, "gpu", cuda->resumptions);
+  tccl_step step = tccl_cuda_step(cuda, "gpu", cuda->resumptions);
   ranks |= tccl_rank_bit(step.bootstrap->rank);
   TCCL_TRY(tccl_collect(&step, ranks & ~cuda->infos_read));
   cuda->infos_read |= ranks;
@@ -159,11 +151,6 @@ static tccl_status connect_peer(tccl_engine *engine, unsigned peer, int device, 
   return tccl_workspaces_map(cuda, tccl_rank_bit(peer));
 }
 
-static void receive(tccl_engine *engine, const tccl_control_message *message, int *descriptor) {
-  (void)descriptor;
-  engine->mapped_by |= tccl_rank_bit(message->from_rank);
-}
-
 static tccl_status is_capturing(tccl_engine *engine, void *stream, bool *capturing) {
   tccl_cuda_visit visit;
   unsigned long long capture = 0;
@@ -173,16 +160,12 @@ static tccl_status is_capturing(tccl_engine *engine, void *stream, bool *capturi
   return status;
 }
 
-static tccl_status require_balance(tccl_cuda *cuda, tccl_traffic own) {
-  tccl_step step = step_of(cuda, "balance", cuda->steps++);
-  return tccl_require_balance(step.bootstrap, step.name, own);
-}
-
 /* A message in a channel would go with the workspace. The host's counts show one without waiting
  * for its kernel, and the device's include replays. */
 static tccl_status drain(tccl_cuda *cuda) {
   tccl_engine *engine = &cuda->base;
-  TCCL_TRY(require_balance(cuda, tccl_posted_traffic(&engine->counts)));
+  TCCL_TRY(tccl_require_balance(tccl_cuda_step(cuda, "balance", cuda->steps++),
+                                tccl_posted_traffic(&engine->counts)));
   tccl_host_wait wait = {.bootstrap = engine->config.bootstrap};
   tccl_await_device(engine, &wait);
   TCCL_TRY(tccl_wait_status(&wait));
@@ -195,7 +178,7 @@ static tccl_status drain(tccl_cuda *cuda) {
       passed.amounts[c % 2][c / 2] += cursors.pieces[c % 2][c / 2][lane];
     }
   }
-  return require_balance(cuda, passed);
+  return tccl_require_balance(tccl_cuda_step(cuda, "balance", cuda->steps++), passed);
 }
 
 static tccl_status suspend(tccl_engine *engine) {
@@ -205,7 +188,7 @@ static tccl_status suspend(tccl_engine *engine) {
   tccl_workspaces_free(cuda);
   tccl_memory_trim();
   /* The memory is back only when every peer has unmapped it. */
-  tccl_step step = step_of(cuda, "suspended", cuda->resumptions);
+  tccl_step step = tccl_cuda_step(cuda, "suspended", cuda->resumptions);
   return tccl_exchange_records(&step, own);
 }
 
@@ -222,7 +205,7 @@ static tccl_status resume(tccl_engine *engine) {
                                  sizeof fresh);
   }
   if (!own) own = tccl_state_stop(engine, TCCL_NO_CAUSE);
-  tccl_step step = step_of(cuda, "resumed", cuda->resumptions);
+  tccl_step step = tccl_cuda_step(cuda, "resumed", cuda->resumptions);
   return tccl_exchange_records(&step, own);
 }
 
@@ -248,9 +231,7 @@ tccl_status tccl_cuda_engine_create(const tccl_engine_config *config, tccl_engin
                                       .run_now = tccl_enqueue_and_wait,
                                       .run = tccl_enqueue_calls,
                                       .exchange = tccl_enqueue_messages,
-                                      .barrier = tccl_enqueue_nothing,
                                       .idle = tccl_enqueued_have_ended,
-                                      .receive = receive,
                                       .await_device = tccl_await_device,
                                       .is_capturing = is_capturing,
                                       .suspend = suspend,

@@ -4,7 +4,6 @@
 
 #include <nvtx3/nvToolsExt.h>
 
-#include "bootstrap/steps.h"
 #include "kernels/kernels.h"
 #include "memory/cuda/context.h"
 
@@ -69,10 +68,6 @@ tccl_status tccl_enqueue_calls(tccl_engine *engine, tccl_request *requests, size
   tccl_status status = launch_calls(cuda, requests, count, how.stream);
   pthread_mutex_unlock(&cuda->launch_lock);
   return cuda->local ? tccl_cuda_leave(&visit, status) : status;
-}
-
-tccl_status tccl_enqueue_nothing(tccl_engine *engine, tccl_ordering how) {
-  return tccl_enqueue_calls(engine, NULL, 0, how);
 }
 
 /* A batch's channels are those of the messages that have none before them. */
@@ -169,9 +164,8 @@ bool tccl_enqueued_have_ended(tccl_engine *engine, bool with_messages) {
 /* Ranks of one process share CUDA's queues, so a waiting kernel could hold up a peer's copy. */
 static tccl_status await_local_ranks(tccl_cuda *cuda) {
   if (!cuda->local) return TCCL_OK;
-  tccl_text name = {""};
-  tccl_append(&name, "ready/%u", cuda->steps++);
-  return tccl_exchange_records(&(tccl_step){cuda->base.config.bootstrap, name.chars}, TCCL_OK);
+  const char *name = tccl_cuda_step(cuda, "ready", cuda->steps++).name;
+  return tccl_exchange_records(&(tccl_step){cuda->base.config.bootstrap, name}, TCCL_OK);
 }
 
 static tccl_status run_on_new_stream(tccl_cuda *cuda, const tccl_request *request,

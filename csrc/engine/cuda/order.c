@@ -5,8 +5,7 @@
 
 static const char action[] = "ordering the group's calls";
 
-/* CUDA 13 gave these functions an argument for the edges' data, which 12.3 has under other names.
- */
+/* CUDA 13 gave these an argument for the edges' data, which 12.3 has under other names. */
 #if CUDART_VERSION < 13000
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
 #define cudaGraphAddDependencies cudaGraphAddDependencies_v2

@@ -1,7 +1,6 @@
 /* Keeps a series of launches in order, whatever streams they are given. A graph's replay
  * takes its place among the eager launches. */
-#ifndef TCCL_ENGINE_CUDA_ORDER_H
-#define TCCL_ENGINE_CUDA_ORDER_H
+#pragma once
 
 #include <cuda_runtime_api.h>
 
@@ -29,5 +28,3 @@ bool tccl_order_idle(const tccl_order *order);
 
 /* Leaves the event that a graph waits for, if there is such a graph. */
 void tccl_order_destroy(tccl_order *order);
-
-#endif

@@ -1,7 +1,9 @@
 /* The CUDA engine, as the files of this folder share it. */
-#ifndef TCCL_ENGINE_CUDA_STATE_H
-#define TCCL_ENGINE_CUDA_STATE_H
+#pragma once
 
+#include <stdio.h>
+
+#include "bootstrap/steps.h"
 #include "engine/cuda/order.h"
 #include "engine/cuda/topology.h"
 #include "engine/tombstones.h"
@@ -34,4 +36,9 @@ typedef struct tccl_cuda {
 
 static inline tccl_cuda *tccl_cuda_of(tccl_engine *engine) { return (tccl_cuda *)engine; }
 
-#endif
+/* Its name lasts until this thread's next step. */
+static inline tccl_step tccl_cuda_step(tccl_cuda *cuda, const char *kind, unsigned number) {
+  static _Thread_local char name[32];
+  (void)snprintf(name, sizeof name, "%s/%u", kind, number);
+  return (tccl_step){cuda->base.config.bootstrap, name, sizeof *cuda->infos, cuda->infos};
+}

@@ -1,6 +1,5 @@
 /* Which GPUs can run the engine together. GPUs are told apart by UUID, never by index. */
-#ifndef TCCL_ENGINE_CUDA_TOPOLOGY_H
-#define TCCL_ENGINE_CUDA_TOPOLOGY_H
+#pragma once
 
 #include "base/text.h"
 
@@ -26,5 +25,3 @@ bool tccl_same_gpu(const tccl_gpu *a, const tccl_gpu *b);
 /* Whether tccl serves those two ranks, which may be the same. If not, it appends why. */
 bool tccl_pair_is_served(const tccl_gpu *a, unsigned rank_a, const tccl_gpu *b, unsigned rank_b,
                          tccl_text *reason);
-
-#endif

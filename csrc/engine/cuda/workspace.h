@@ -1,6 +1,5 @@
 /* The CUDA engine's GPU memory. */
-#ifndef TCCL_ENGINE_CUDA_WORKSPACE_H
-#define TCCL_ENGINE_CUDA_WORKSPACE_H
+#pragma once
 
 #include "engine/cuda/state.h"
 
@@ -26,5 +25,3 @@ bool tccl_await_device(tccl_engine *engine, tccl_host_wait *wait);
 /* Frees all of a closed engine, and waits for the device. A graph that has captured it keeps the
  * mailbox and the state, which says that it is destroyed. */
 void tccl_cuda_engine_free(tccl_engine *engine);
-
-#endif

@@ -1,7 +1,6 @@
 /* Reaching the CUDA driver from any thread. It is found at run time, so that the library loads on
  * a machine without one. */
-#ifndef TCCL_MEMORY_CUDA_CONTEXT_H
-#define TCCL_MEMORY_CUDA_CONTEXT_H
+#pragma once
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -41,5 +40,3 @@ tccl_status tccl_cuda_leave(tccl_cuda_visit *visit, tccl_status status);
 /* TCCL_OK, or TCCL_FAILED with "`action`: " and CUDA's words. */
 tccl_status tccl_cuda_checked(cudaError_t error, const char *action);
 tccl_status tccl_cu_checked(CUresult result, const char *action);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef TCCL_MEMORY_CUDA_DRIVER_H
-#define TCCL_MEMORY_CUDA_DRIVER_H
+#pragma once
 
 #include "memory/driver.h"
 
@@ -15,5 +14,3 @@ void tccl_cuda_free(int device, void *base);
  * can still be read while the process exits and CUDA is gone. */
 tccl_status tccl_cuda_pin(int device, void *base, uint64_t bytes, void **device_address);
 void tccl_cuda_unpin(int device, void *base);
-
-#endif

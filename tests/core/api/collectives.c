@@ -56,6 +56,24 @@ TEST(every_collective_on_every_path) {
   on_routes(PLAIN_ROUTES, TCCL_MAX_RANKS, every_collective);
 }
 
+static void every_collective_anyhow(member *self) {
+  dice state = self->team->ranks;
+  for (unsigned turn = 0; turn < 6 * TCCL_COLLECTIVE_COUNT; turn++) {
+    trial test = random_trial(&state, turn % TCCL_COLLECTIVE_COUNT, self->team->ranks, 14);
+    CHECK_OK(run_trial(self, &test));
+  }
+}
+
+/* From the table, so that a new route is tried wherever it serves. */
+TEST(every_route_computes_every_collective) {
+#define FORCING(NAME, name) "path=" #name,
+  static const char *const options[] = {TCCL_ROUTES(FORCING)};
+  for (unsigned r = 0; r < COUNT_OF(options); r++) {
+    run_team((team){2, options[r], .body = every_collective_anyhow});
+    run_team((team){3, options[r], .body = every_collective_anyhow});
+  }
+}
+
 TEST(every_collective_between_processes) {
   for (size_t r = 0; r < COUNT_OF(routes); r++) {
     if (!strstr(routes[r].options, "staged")) continue;

@@ -4,7 +4,7 @@
 #include "tests/core/support/team.h"
 
 static tccl_status compare(const member *self, const char *step) {
-  return tccl_require_balance(engine_of(self)->config.bootstrap, step,
+  return tccl_require_balance((tccl_step){engine_of(self)->config.bootstrap, step},
                               tccl_posted_traffic(&engine_of(self)->counts));
 }
 

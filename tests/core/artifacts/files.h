@@ -1,7 +1,6 @@
 /* The tests of this folder read the sources and what the build made of them. rules.mk says where
  * those are, in SOURCE_ROOT and BUILD_ROOT. */
-#ifndef TCCL_TESTS_FILES_H
-#define TCCL_TESTS_FILES_H
+#pragma once
 
 #include "tests/core/support/harness.h"
 
@@ -11,5 +10,3 @@ char *output_of(const char *command);
 
 /* Of an extended regular expression, in which ^ and $ match at each line. */
 unsigned count_matches(const char *text, const char *expression);
-
-#endif

@@ -1,7 +1,6 @@
 /* Lowered programs, run on addresses that hold no data: every transfer of every rank, and what
  * orders it. Bulk programs go through the protocol's own loops. */
-#ifndef TCCL_TESTS_TRACE_H
-#define TCCL_TESTS_TRACE_H
+#pragma once
 
 #include "comm/request.h"
 #include "tests/core/support/pattern.h"
@@ -57,5 +56,3 @@ trace trace_call(const planned_call *call, route taken);
 
 /* Checks that the transfers compute the collective, and that no two unordered ones conflict. */
 void check_trace(const planned_call *call, route taken, const trace *run);
-
-#endif

@@ -1,6 +1,5 @@
 /* Seeded random numbers. The state is any 64-bit seed. */
-#ifndef TCCL_TESTS_DICE_H
-#define TCCL_TESTS_DICE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -27,5 +26,3 @@ static inline uint64_t roll_size(dice *state, unsigned bits) {
   uint64_t size = roll(state) & ((1ULL << magnitude) - 1);
   return size > 32 && one_in(state, 3) ? size & ~31ULL : size;
 }
-
-#endif

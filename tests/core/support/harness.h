@@ -1,6 +1,5 @@
 /* Each TEST runs in a process of its own. A failed check, on any thread, ends that process. */
-#ifndef TCCL_TESTS_HARNESS_H
-#define TCCL_TESTS_HARNESS_H
+#pragma once
 
 #include <inttypes.h>
 #include <stdbool.h>
@@ -35,5 +34,3 @@ _Noreturn void skip(const char *reason);
 
 #define CHECK_CONTAINS(text, part) \
   CHECK_THAT(strstr(text, part), "\"%s\" does not contain \"%s\"", text, part)
-
-#endif

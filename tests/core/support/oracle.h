@@ -1,7 +1,6 @@
 /* The promised arithmetic, one element at a time. It shares no code with the engines. An element
  * is its bits, at the low end of a word. */
-#ifndef TCCL_TESTS_ORACLE_H
-#define TCCL_TESTS_ORACLE_H
+#pragma once
 
 #include "include/tccl.h"
 
@@ -13,5 +12,3 @@ uint64_t reduce_terms(tccl_dtype dtype, tccl_op op, const uint64_t *terms, const
 
 /* The same bits, or both NaN. */
 bool same_element(tccl_dtype dtype, uint64_t a, uint64_t b);
-
-#endif

@@ -1,6 +1,5 @@
 /* What each collective means, in elements, stated apart from the planner. */
-#ifndef TCCL_TESTS_PATTERN_H
-#define TCCL_TESTS_PATTERN_H
+#pragma once
 
 #include "base/text.h"
 #include "tests/core/support/dice.h"
@@ -41,5 +40,3 @@ origin origin_of(const pattern *what, unsigned rank, uint64_t output_index);
 tccl_call call_of(const pattern *what, unsigned rank, uint64_t send_counts[TCCL_MAX_RANKS]);
 
 tccl_text describe_pattern(const pattern *what);
-
-#endif

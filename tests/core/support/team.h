@@ -1,6 +1,5 @@
 /* A group whose ranks are threads, or forked processes, around a store in memory. */
-#ifndef TCCL_TESTS_TEAM_H
-#define TCCL_TESTS_TEAM_H
+#pragma once
 
 #include <semaphore.h>
 
@@ -66,5 +65,3 @@ tccl_status exchange_and_wait(const member *self, const tccl_message *messages, 
     CHECK_EQUAL(actual, status);              \
     CHECK_CONTAINS(tccl_last_error(), words); \
   } while (0)
-
-#endif

@@ -1,6 +1,5 @@
 /* One collective call on seeded data, checked against the oracle. */
-#ifndef TCCL_TESTS_TRIAL_H
-#define TCCL_TESTS_TRIAL_H
+#pragma once
 
 #include "tests/core/support/pattern.h"
 #include "tests/core/support/team.h"
@@ -32,5 +31,3 @@ tccl_status run_trial_in(const member *self, const trial *test, char *memory);
 
 /* The same in memory that is freed at once. */
 tccl_status run_trial(const member *self, const trial *test);
-
-#endif
