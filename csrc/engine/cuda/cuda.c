@@ -90,6 +90,15 @@ static int ranks_beside(const tccl_cuda *cuda, unsigned rank) {
   return count;
 }
 
+/* How many ranks take turns on each of this one's SMs. MPS spreads the processes' parts apart. */
+static int ranks_on_its_sms(const tccl_cuda *cuda, unsigned rank) {
+  const tccl_gpu *gpu = &cuda->infos[rank].gpu;
+  int beside = ranks_beside(cuda, rank);
+  int rounded = (beside * gpu->sms + gpu->all_sms / 2) / gpu->all_sms;
+  if (cuda->local) return beside;
+  return rounded ? rounded : 1;
+}
+
 /* From all the infos, so that every rank comes to the same tuning. */
 static void describe_hardware(tccl_cuda *cuda) {
   tccl_engine *engine = &cuda->base;
@@ -97,11 +106,10 @@ static void describe_hardware(tccl_cuda *cuda) {
   bool alike = true;
   bool shared = false;
   for (unsigned a = 0; a < engine->comm.ranks; a++) {
-    int sharers = ranks_beside(cuda, a);
-    int sms = infos[a].gpu.sms / sharers;
+    int sms = infos[a].gpu.sms / ranks_on_its_sms(cuda, a);
     if (!a || sms < engine->fewest_sms) engine->fewest_sms = sms;
     alike &= !strcmp(infos[a].gpu.model, infos[0].gpu.model);
-    shared |= sharers > 1;
+    shared |= ranks_beside(cuda, a) > 1;
   }
   if (shared) engine->config.policy.defaults = &tccl_shared_gpu_defaults;
   (void)snprintf(engine->hardware, sizeof engine->hardware, "%s%s",
@@ -112,7 +120,7 @@ static void describe_hardware(tccl_cuda *cuda) {
 static tccl_status count_demand(tccl_cuda *cuda) {
   const tccl_dev_comm *comm = &cuda->base.comm;
   int ctas = (int)cuda->base.config.budget.max_ctas;
-  int sharers = ranks_beside(cuda, comm->rank);
+  int sharers = ranks_on_its_sms(cuda, comm->rank);
   for (unsigned rank = 0; cuda->local && rank < comm->ranks; rank++) {
     int there = ranks_beside(cuda, rank);
     if (there > sharers) sharers = there;

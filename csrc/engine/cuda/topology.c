@@ -8,7 +8,7 @@
 #include "device/launch.h"
 #include "memory/cuda/context.h"
 
-enum { HOPPER = 9, NVML_NVLINK_CAPABILITY = 2, NVML_UUID_CHARS = 96 };
+enum { HOPPER = 9, NVML_NVLINK_CAPABILITY = 2, NVML_UUID_CHARS = 96, CORES_PER_SM = 128 };
 
 /* NVML comes with the driver, not with every toolkit. Each of these returns 0 on success. */
 static struct {
@@ -16,6 +16,7 @@ static struct {
   int (*device)(unsigned index, void **device);
   int (*uuid)(void *device, char *uuid, unsigned capacity);
   int (*p2p_status)(void *from, void *to, int capability, int *status);
+  int (*cores)(void *device, unsigned *count);
   bool ready;
 } nvml;
 
@@ -32,6 +33,7 @@ static void load_nvml(void) {
                find(library, "nvmlDeviceGetCount_v2", (void *)&nvml.count) &&
                find(library, "nvmlDeviceGetHandleByIndex_v2", (void *)&nvml.device) &&
                find(library, "nvmlDeviceGetUUID", (void *)&nvml.uuid) &&
+               find(library, "nvmlDeviceGetNumGpuCores", (void *)&nvml.cores) &&
                find(library, "nvmlDeviceGetP2PStatus", (void *)&nvml.p2p_status) && !initialize();
 }
 
@@ -49,7 +51,7 @@ static bool device_at(unsigned index, void **device, tccl_uuid *uuid) {
 
 static bool same_uuid(const tccl_uuid *a, const tccl_uuid *b) { return !memcmp(a, b, sizeof *a); }
 
-static void find_links(tccl_gpu *gpu) {
+static void ask_nvml(tccl_gpu *gpu) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, load_nvml);
   unsigned count = 0;
@@ -60,6 +62,9 @@ static void find_links(tccl_gpu *gpu) {
   for (unsigned index = 0; index < count; index++) {
     if (device_at(index, &other, &uuid) && same_uuid(&uuid, &gpu->uuid)) own = other;
   }
+  unsigned cores = 0;
+  if (own && !nvml.cores(own, &cores))
+    gpu->all_sms = (int)tccl_max(cores / CORES_PER_SM, (unsigned)gpu->sms);
   for (unsigned index = 0; own && index < count && gpu->linked_count < TCCL_MAX_RANKS; index++) {
     int status = -1;
     if (!device_at(index, &other, &uuid) || other == own) continue;
@@ -75,11 +80,12 @@ tccl_status tccl_identify_gpu(int device, tccl_gpu *gpu) {
                     .major = properties.major,
                     .minor = properties.minor,
                     .sms = properties.multiProcessorCount,
+                    .all_sms = properties.multiProcessorCount,
                     .runs_engine = properties.major >= HOPPER &&
                                    properties.sharedMemPerBlockOptin > TCCL_MAX_PIPELINE_BYTES};
   memcpy(&gpu->uuid, &properties.uuid, sizeof gpu->uuid);
   memcpy(gpu->model, properties.name, strnlen(properties.name, sizeof gpu->model - 1));
-  find_links(gpu);
+  ask_nvml(gpu);
   return TCCL_OK;
 }
 

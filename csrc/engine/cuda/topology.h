@@ -12,7 +12,8 @@ typedef struct tccl_gpu {
   tccl_uuid uuid;
   char model[64];
   uint64_t memory_bytes;
-  int major, minor, sms;
+  int major, minor;
+  int sms, all_sms; /* MPS may give a process only a part of them */
   bool runs_engine;
   unsigned linked_count;
   tccl_uuid linked[TCCL_MAX_RANKS]; /* by NVLink */
