@@ -1,5 +1,6 @@
-"""The three main collectives against NCCL, on the same few SMs."""
+"""The three main collectives back to back, against NCCL at its defaults on the same few SMs."""
 
+from dataclasses import replace
 from statistics import geometric_mean
 
 from tccl.tools.bench.sweep.measure import Sweep, run_sweeps
@@ -24,6 +25,7 @@ def shapes(collectives, sizes, ranks):
 
 def compare(bench, title, sweeps, ranks, deadline_s):
     """Prints a row for each shape. A sweep's first backend is the baseline for its second."""
+    sweeps = [replace(sweep, after=("call",)) for sweep in sweeps]
     results = bench.run(run_sweeps, sweeps, ranks=ranks, deadline_s=deadline_s)
     found = {(r.mode, r.collective, r.bytes, r.backend): r for r in results}
     columns = max((sweep.backends for sweep in sweeps), key=len)
@@ -51,7 +53,7 @@ def compare(bench, title, sweeps, ranks, deadline_s):
                 ]
             )
     header = ["mode", "collective", "size", *columns, "speed-up", "path:CTAs", "#wrong"]
-    bench.show(f"{title} (bf16, in place, {CTAS} CTAs, microseconds)", header, rows)
+    bench.show(f"{title} (bf16, in place, back to back, {CTAS} CTAs, microseconds)", header, rows)
     assert [result for result in results if result.wrong] == []
     return speed_ups
 

@@ -94,7 +94,7 @@ def compare(bench, title, others, token_counts, fused):
     calls, batches = SIZES[bench.device]
     title, speed_ups = f"{title}; bf16, {calls * batches} calls a step", {}
     for ranks in rank_counts:
-        with environment_with(backend_variables(CTAS, ranks, bench.device)):
+        with environment_with(backend_variables(ranks, bench.device)):
             arguments = (others, token_counts, fused, rounds)
             figures = bench.run(measure, *arguments, ranks=ranks, deadline_s=90, timeout_s=30)
         for other in others:

@@ -29,6 +29,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 MPS_CONTROL = "nvidia-cuda-mps-control"
+_SM_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 # NCCL accepts several ranks on one GPU only with these.
 NCCL_ON_SHARED_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
@@ -93,6 +94,20 @@ def ranks_per_gpu(ranks: int, device: str = "cuda") -> int:
 
 def shares_gpu(ranks: int, device: str) -> bool:
     return ranks_per_gpu(ranks, device) > 1
+
+
+def own_sms_variables(ranks: int, device: str) -> dict[str, str]:
+    """Has MPS split a shared GPU's SMs among its ranks, unless the user has set their share."""
+    if not shares_gpu(ranks, device):
+        return {}
+    share = 1000 // ranks_per_gpu(ranks) / 10
+    return {_SM_PERCENTAGE: os.environ.get(_SM_PERCENTAGE, f"{share:g}")}
+
+
+def has_own_sms(ranks: int, device: str) -> bool:
+    """In a rank: whether it shares its GPU, but no SMs."""
+    share = os.environ.get(_SM_PERCENTAGE) or 100
+    return shares_gpu(ranks, device) and float(share) * ranks_per_gpu(ranks) <= 100
 
 
 @contextlib.contextmanager

@@ -36,6 +36,7 @@ class Search:
     shapes: tuple[Shape, ...]
     ctas: tuple[int, ...]
     rounds: int
+    after: str = "fill"
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class _Tuner:
         if configuration.route == "tma" and self._view.ranks > 2:  # where it is exact
             shape = replace(shape, dtype="int32", count=shape.count // 2)
         sweep = Sweep((), (), "graph" if self._on_gpu else "eager")
-        trial = SweepTrial("tccl", self._backend, shape, sweep, self._view)
+        trial = SweepTrial("tccl", self._backend, shape, sweep, self._view, self._search.after)
         self._pin(configuration)
         trial.prepare()
         trial.warm_up()

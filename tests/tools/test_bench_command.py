@@ -14,6 +14,7 @@ from tccl.tools.cli.common import parse_sizes
 from tccl.tools.harness.machine import Gpu, Machine
 from tccl.tools.harness.recorder import Recorder
 from tccl.tools.harness.results import Absence
+from tccl.tools.launch import environment_with, has_own_sms
 
 GPU = Gpu("H100", "GPU-0", "9.0", 81559, 80000, 1980, 1980, 2619, 3352.0, 18, 478.1, 0)
 MACHINE = Machine([GPU], {}, 16, False, {}, {})
@@ -34,6 +35,8 @@ def test_it_prints_saves_and_can_be_reported(tmp_path):
     assert "not measured: nccl for anything at 2 ranks: it is not measured on cpu" in result.output
     saved = json.loads((tmp_path / "v1.0.json").read_text())
     assert saved["complete"]
+    assert "eager, after a fill; 2 ranks on CPU; times are the us that a call adds" in result.output
+    assert {entry["after"] for entry in saved["results"]} == {"fill"}
     assert saved["machine"]["versions"]["torch"] == torch.__version__
     with (tmp_path / "v1.0.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -52,6 +55,42 @@ def test_it_prints_saves_and_can_be_reported(tmp_path):
     report = CliRunner().invoke(app, ["report", f"{tmp_path}/v1.0.json", f"--out={tmp_path}/r.md"])
     assert report.exit_code == 0, report.output
     assert "| all_gather | gloo |" in (tmp_path / "r.md").read_text()
+
+
+def test_the_norm_is_timed_on_whole_rows_after_each_kind_of_kernel(tmp_path):
+    options = "--norm-width 64 --sizes 100,300 --after fill,gemm,call --arms tccl-op,gloo"
+    result = run_bench(*options.split(), f"--out={tmp_path}/run")
+    assert result.exit_code == 0, result.output
+    assert "all_reduce with add and norm of width 64" in result.output
+    assert "gloo is left out: it has no add and norm" in result.output
+    saved = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert [(e["after"], e["bytes"], e["norm_width"], e["wrong"]) for e in saved] == [
+        (after, 256, 64, 0) for after in ("fill", "gemm", "call")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "ranks", "set_by_user", "share", "own"),
+    [
+        (1, 4, None, "25", True),
+        (1, 6, None, "16.6", True),
+        (2, 4, None, "50", True),
+        (1, 4, "100", "100", False),
+        (4, 4, None, None, False),
+    ],
+)
+def test_ranks_that_share_a_gpu_get_their_own_sms(
+    monkeypatch, tmp_path, gpus, ranks, set_by_user, share, own
+):
+    variable = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.delenv(variable, raising=False)
+    if set_by_user:
+        monkeypatch.setenv(variable, set_by_user)
+    for job in replace(ON_GPU, ranks=(ranks,)).jobs(MACHINE, tmp_path):
+        assert job.environment.get(variable) == share
+    with environment_with(job.environment):
+        assert has_own_sms(ranks, "cuda") == own
 
 
 def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
@@ -74,6 +113,10 @@ def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch):
         ("--collectives allreduce", "'allreduce' is none of"),
         ("--ranks 2,x", "'x' is not a whole number"),
         ("--modes graph", "'graph' is none of eager"),
+        ("--after sleep", "'sleep' is none of fill, gemm, call"),
+        ("--norm-width 64 --collectives all_gather", "'all_gather' is none of all_reduce"),
+        ("--norm-width 64 --dtypes int8", "'int8' is none of"),
+        ("--norm-width 8192 --sizes 1K", "none holds a row"),
         ("--ctas 8", "CPU tensors use no CTAs"),
         ("--out no/such/run", "no/such is not a writable folder"),
     ],

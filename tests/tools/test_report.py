@@ -76,7 +76,7 @@ def test_only_tccls_two_shots_carry_flags():
 def test_a_shared_gpu_is_held_against_its_memory():
     result = replace(ONE, bytes=250_000_000, time_us=1000.0, ranks_per_gpu=4)
     [table] = sections.traffic(Run("", "H100", 478, 4000, results=[result]))
-    assert "ranks share one GPU; HBM peak 4000 GB/s" in table.title
+    assert "ranks share one GPU and its SMs; HBM peak 4000 GB/s" in table.title
     assert table.rows[0][-3:] == ["250.0", "375.0", "2000.0 (50%)"]
 
 
@@ -95,7 +95,7 @@ def test_a_raw_log_gives_the_studys_figures(tmp_path):
     result, text = report(tmp_path, NEW_LOG, "--link-gb-s", "478")
     assert result.exit_code == 0, result.output
     assert "| RING/SIMPLE | 24 | 244.0 (51%) | 366.0 (77%) | 366.0 (77%) |" in text
-    assert "| 4 ranks, eager, float32, in place | 271 (23.1 us) |" in text
+    assert "| 4 ranks, eager, float32, in place, back to back | 271 (23.1 us) |" in text
 
 
 def test_files_merge_unless_they_repeat_a_measurement(tmp_path):
@@ -120,8 +120,9 @@ def test_files_merge_unless_they_repeat_a_measurement(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
-        ('"version": 1,', '"version": 1', "line 4"),
+        ('"version": 2', '"version": 3', "version 3"),
+        ('"after": "call"', '"after": "lunch"', "result 1: after is 'lunch'"),
+        ('"version": 2,', '"version": 2', "line 4"),
         ('"time_us": 10.0', '"time_us": "10"', "result 1: time_us is '10', expected float"),
         ('"time_us": 10.0', '"time_us": NaN', "result 1: time_us is nan"),
         ('"bytes"', '"size"', "result 1: bytes is missing"),

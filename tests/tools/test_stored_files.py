@@ -1,5 +1,6 @@
 """Files of format version 1, as tccl 0.1.0 wrote them, open whole."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from tccl.tools.harness.saved import save
 from tccl.tools.report.inputs import read_runs
 
 STORED = Path(__file__).with_name("stored")
+SINCE_VERSION_2 = {"after": "call", "own_sms": False, "norm_width": None}
 
 
 @pytest.mark.parametrize("name", ["bench", "overlap", "decode", "vllm"])
@@ -26,9 +28,17 @@ def test_a_run_loses_nothing_when_it_is_read_and_saved_again(tmp_path, name):
     after = json.loads(path.read_text())
     for entry in after["results"]:
         assert entry.pop("same_tokens", None) is None
+    if name == "bench":
+        assert (before.pop("version"), after["version"]) == (1, 2)
+        for entry in after["results"]:
+            assert {key: entry.pop(key) for key in SINCE_VERSION_2} == SINCE_VERSION_2
     assert {key: after[key] for key in before} == before
     for table in STORED.glob(f"{name}.csv"):
-        assert path.with_suffix(".csv").read_text() == table.read_text()
+        old, new = (
+            list(csv.DictReader(each.read_text().splitlines()))
+            for each in (table, path.with_suffix(".csv"))
+        )
+        assert [{key: row[key] for key in old[0]} for row in new] == old
 
 
 def test_a_file_with_both_lists_gives_both(tmp_path):
@@ -44,6 +54,7 @@ def test_all_of_them_go_into_one_report(tmp_path):
     assert result.exit_code == 0, result.output
     text = (tmp_path / "r.md").read_text()
     for row in (
+        "**2 ranks, eager, bfloat16, in place, back to back**",
         "| all_reduce | tccl | 15.2 at 1 KiB |",
         "| speed of overlap over then-tccl | 1.44x (1.44 to 1.44) |",
         "| gloo | 65.8 | 15.175 | 15.175 | 10.4 | 78.1 | 2315.4 | 108 | 2e-07 | 4.85x |",

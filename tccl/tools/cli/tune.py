@@ -8,13 +8,14 @@ import typer
 from rich.progress import Progress
 
 from tccl import tuning
+from tccl.tools.bench.sweep.results import AFTER
 from tccl.tools.cli import common, outputs
 from tccl.tools.cli.common import any_of, option, parse_budgets, parse_choices, parse_sizes
 from tccl.tools.console import make_console, placement, progress_bar, report_failure, status_of
 from tccl.tools.harness.backends import cta_limit
 from tccl.tools.harness.collectives import PLANNED_BY_SIZE
 from tccl.tools.harness.results import size_text
-from tccl.tools.launch import launch
+from tccl.tools.launch import launch, own_sms_variables
 from tccl.tools.tune import ROUTES, Hardware, Measured, Search, run_search, shapes_for
 
 _DEFAULT_SIZES = {"cuda": "4K..256M", "cpu": "256..256K"}
@@ -67,11 +68,13 @@ class _Saver:
 def _run(search: Search, ranks: int, device: str, out: Path | None) -> int:
     """Returns the exit status."""
     console = make_console()
-    console.print(f"# {placement(ranks, device)}")
+    variables = own_sms_variables(ranks, device)
+    shares = "".join(f", each on {share}% of its SMs" for share in variables.values())
+    console.print(f"# {placement(ranks, device)}{shares}; calls are timed {AFTER[search.after]}")
     saver = _Saver(out, progress := progress_bar(console), len(search.shapes))
     settings = {"ranks": ranks, "device": device, "deadline_s": None, "receive": saver.receive}
     try:
-        status = status_of(progress, launch, run_search, search, **settings)
+        status = status_of(progress, launch, run_search, search, environment=variables, **settings)
     except tuning.TuningFileError as error:
         advice = "It is left as it is. Remove it, or give --out another file."
         status = report_failure(f"FAILED: {error}. {advice}")
@@ -101,6 +104,7 @@ def tune(
     ctas: Annotated[
         str | None, option("CTA counts to try.", ",".join(map(str, _DEFAULT_CTAS)))
     ] = None,
+    after: Annotated[str, option(f"What runs before each call: {', '.join(AFTER)}.")] = "fill",
     rounds: Annotated[int, typer.Option(min=1, help="Samples of each configuration.")] = 3,
     device: common.DeviceOption = None,
     out: Annotated[Path | None, option("The file to extend.", "where tccl looks")] = None,
@@ -117,5 +121,8 @@ def tune(
         raise typer.BadParameter("none holds 16 bytes for each rank", param_hint="--sizes")
     if out:
         outputs.check_writable(out)
-    search = Search(shapes, _cta_counts(ctas, ranks, where), rounds)
+    before, *more = parse_choices(after, AFTER, "--after")
+    if more:
+        raise typer.BadParameter("a tuning is for one of them", param_hint="--after")
+    search = Search(shapes, _cta_counts(ctas, ranks, where), rounds, before)
     raise typer.Exit(_run(search, ranks, where, out))

@@ -1,8 +1,9 @@
 """The libraries, and their settings, that can be measured side by side."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -13,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tccl
+from tccl import ops
 from tccl.extension import _C
-from tccl.tools.harness import nccl
+from tccl.tools.harness import nccl, vllm_kernels
 from tccl.tools.harness.collectives import IN_PLACE_ONLY, Call, RankView, torch_call
 from tccl.tools.harness.comparison import Comparison
 from tccl.tools.harness.workload import Shape
@@ -27,6 +29,11 @@ NCCL_ALGORITHMS = {
 }
 NCCL_PROTOCOLS = ("Simple", "LL", "LL128")
 _NCCL_TMA = "NCCL_SYM_TMA_ENABLE"
+_NCCL_MIXING = "NCCL_GRAPH_MIXING_SUPPORT"
+_NCCL_REREADS_SINCE = (2, 29, 7)  # NCCL_NO_CACHE
+_NCCL_FIXED_CTAS = 32  # where nothing sets a budget
+_NORM_EPS, _NORM_TOLERANCE = 1e-6, 0.03  # a few roundings to bfloat16
+_MOST_OPERATOR_BYTES = 256 << 20  # Their outputs lie outside the heap that a run plans for.
 _USABLE_SMS = 128
 # PyTorch's two-shot AllReduce sizes its own grid, by the bytes of a rank's shard.
 _TWO_SHOT_CTA_BYTES, _TWO_SHOT_MOST_CTAS = 16 << 10, 24
@@ -58,7 +65,7 @@ class Backend:
     """Making one needs no peer, and raises if it cannot run here. All ranks then connect."""
 
     devices: tuple[str, ...] = ("cuda",)
-    path = ""  # for a library that has only one
+    has_norm = False
 
     def __init__(self, setup: Setup) -> None:
         if setup.device.type not in self.devices:
@@ -71,6 +78,21 @@ class Backend:
 
     def bind(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
         raise NotImplementedError
+
+    def bind_for_check(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
+        """The same call, and whatever it takes to have its sum in `target`."""
+        return self.bind(shape, view, source, target)
+
+    def capturing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def path(self, shape: Shape) -> str:
+        """For a library that has neither counters nor a log."""
+        return ""
+
+    def variants(self) -> Sequence["Backend"]:
+        """Each is timed, and the fastest stands for the backend."""
+        return [self]
 
     def copies_first(self, shape: Shape) -> bool:
         """Whether the library lacks an out-of-place form, so that a call starts with a copy."""
@@ -132,22 +154,121 @@ class TorchBackend(Backend):
         return torch_call(shape.collective, view, source, target, self.group)
 
 
+class OperatorBackend(Backend):
+    """An AllReduce that returns a new tensor, as a model's does, in either place."""
+
+    has_norm = True
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def with_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the norm and the sum. It may overwrite `residual`."""
+        raise NotImplementedError
+
+    def bind(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
+        if shape.collective != "all_reduce":
+            raise RuntimeError("it has only all_reduce")
+        if source.nbytes > _MOST_OPERATOR_BYTES:
+            raise RuntimeError(f"it is measured up to {_MOST_OPERATOR_BYTES >> 20} MiB")
+        if not shape.norm_width:
+            return partial(self.all_reduce, source)
+        return partial(self.with_norm, *_norm_arguments(source, shape.norm_width))
+
+    def bind_for_check(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
+        if not shape.norm_width:
+            return lambda: target.copy_(self.all_reduce(source))
+        x, residual, weight = _norm_arguments(source, shape.norm_width)
+
+        def call() -> None:
+            normed, total = self.with_norm(x, residual.clone(), weight)
+            expected = torch.rms_norm(total.float(), weight.shape, weight.float(), _NORM_EPS)
+            close = (normed - expected).abs() <= _NORM_TOLERANCE * expected.abs()
+            # No sum is negative, so a wrong norm counts as a wrong element.
+            target.copy_((total - residual).masked_fill_(~close, -1).flatten())
+
+        return call
+
+    def copies_first(self, shape: Shape) -> bool:
+        return False
+
+
+def _norm_arguments(source: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The residual has small whole numbers, so that adding it is exact."""
+    x = source.view(-1, width)
+    residual = (torch.arange(x.numel(), device=x.device) % 7).to(x.dtype).view_as(x)
+    return x, residual, torch.linspace(0.5, 1.5, width, dtype=x.dtype, device=x.device)
+
+
+class TcclOperatorBackend(OperatorBackend, TorchBackend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, "tccl")
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return ops.all_reduce(x, self.group)
+
+    def with_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.all_reduce_add_rms_norm(x, residual, weight, _NORM_EPS, self.group)
+
+
+class VllmBackend(OperatorBackend):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._module = vllm_kernels.load()
+
+    def connect(self) -> None:
+        shared_gpu = bool(self.setup.shared_limit)
+        self._communicator = vllm_kernels.connect(self._module, self.setup.device, shared_gpu)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total: Tensor | None = self._communicator.custom_all_reduce(x)
+        if total is None:
+            raise RuntimeError(
+                f"it takes multiples of 16 B, to {vllm_kernels.MOST_BYTES >> 20} MiB"
+            )
+        return total
+
+    def with_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.all_reduce(x)
+        torch.ops._C.fused_add_rms_norm(normed, residual, weight, _NORM_EPS)
+        return normed, residual
+
+    def capturing(self) -> contextlib.AbstractContextManager[object]:
+        """On leaving it, the ranks map each other's captured inputs."""
+        context: contextlib.AbstractContextManager[object] = self._communicator.capture()
+        return context
+
+    def path(self, shape: Shape) -> str:
+        return vllm_kernels.norm_label() if shape.norm_width else ""
+
+
 class NcclBackend(Backend):
     def __init__(self, setup: Setup, algorithm: str = "", protocol: str = "") -> None:
         super().__init__(setup)
         self._library = nccl.Library(setup.nccl_library)
+        self._fixed_ctas: int | None = None
         self._algorithm = algorithm
         pins = {"NCCL_ALGO": algorithm, "NCCL_PROTO": protocol}
         self._variables = {name: value for name, value in pins.items() if value}
         if algorithm == "NVLS" and os.environ.get("NCCL_NVLS_ENABLE") == "0":
             raise RuntimeError("NVLS is off (NCCL_NVLS_ENABLE=0), as it must be on a shared GPU")
 
+    def at_its_best(self, fixed: bool) -> "NcclBackend":
+        """Gives up the support for several graphs at once, which costs each captured call."""
+        version = self._library.version()
+        if tuple(map(int, version.split("."))) < _NCCL_REREADS_SINCE:
+            raise RuntimeError(
+                f"NCCL {version} reads {_NCCL_MIXING} just once; set it to 0 yourself"
+            )
+        self._variables[_NCCL_MIXING] = "0"
+        self._fixed_ctas = (self.setup.max_ctas("nccl") or _NCCL_FIXED_CTAS) if fixed else None
+        return self
+
     def connect(self) -> None:
         stream = torch.cuda.current_stream().cuda_stream
+        most = self._fixed_ctas or self.setup.max_ctas("nccl")
         with environment_with(self._variables):
-            self._communicator = nccl.Communicator(
-                self._library, self.setup.max_ctas("nccl"), stream
-            )
+            self._communicator = nccl.Communicator(self._library, most, stream, self._fixed_ctas)
 
     def bind(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
         served = NCCL_ALGORITHMS.get(self._algorithm)
@@ -167,6 +288,21 @@ class SymmetricNcclBackend(NcclBackend):
     def connect(self) -> None:
         super().connect()
         self._communicator.register_window(self.heap)
+
+
+class BestNcclBackend(Backend):
+    """With a CTA count that NCCL chooses within the budget, and with one fixed at the budget."""
+
+    def __init__(self, setup: Setup, kind: type[NcclBackend]) -> None:
+        super().__init__(setup)
+        self._variants = [kind(setup).at_its_best(fixed) for fixed in (False, True)]
+
+    def connect(self) -> None:
+        for variant in self._variants:
+            variant.connect()
+
+    def variants(self) -> Sequence[Backend]:
+        return self._variants
 
 
 class TmaNcclBackend(SymmetricNcclBackend):
@@ -189,8 +325,6 @@ class TmaNcclBackend(SymmetricNcclBackend):
 
 
 class SymmetricTorchBackend(Backend):
-    path = "two_shot"
-
     def __init__(self, setup: Setup) -> None:
         from torch.distributed import _symmetric_memory  # slow to import
 
@@ -203,6 +337,9 @@ class SymmetricTorchBackend(Backend):
 
     def connect(self) -> None:
         self._rendezvous()
+
+    def path(self, shape: Shape) -> str:
+        return "two_shot"
 
     def bind(self, shape: Shape, view: RankView, source: Tensor, target: Tensor) -> Call:
         if shape.collective != "all_reduce":
@@ -219,13 +356,17 @@ class SymmetricTorchBackend(Backend):
 
 BACKENDS: dict[str, Callable[[Setup], Backend]] = {
     "tccl": partial(TorchBackend, backend="tccl"),
+    "tccl-op": TcclOperatorBackend,
     "tccl-tma": partial(TorchBackend, backend="tccl", reduction="tma"),
     "tccl-staged": partial(TorchBackend, backend="tccl", path="staged"),
     "nccl": NcclBackend,
+    "nccl-best": partial(BestNcclBackend, kind=NcclBackend),
     "nccl-torch": partial(TorchBackend, backend="nccl"),
     "nccl-symmetric": SymmetricNcclBackend,
+    "nccl-symmetric-best": partial(BestNcclBackend, kind=SymmetricNcclBackend),
     "nccl-tma": TmaNcclBackend,
     "torch-symmetric": SymmetricTorchBackend,
+    "vllm": VllmBackend,
     "gloo": partial(TorchBackend, backend="gloo"),
 }
 BACKENDS |= {
@@ -236,7 +377,7 @@ BACKENDS |= {
     for protocol in ("", *NCCL_PROTOCOLS)
     if algorithm or protocol
 }
-BACKENDS_WITH_OWN_HEAP = ("nccl-symmetric", "nccl-tma", "torch-symmetric")
+OWN_HEAPS = {"nccl-symmetric": 1, "nccl-symmetric-best": 2, "nccl-tma": 1, "torch-symmetric": 1}
 
 
 def connect_backends(
@@ -263,13 +404,11 @@ def connect_backends(
     }
 
 
-def backend_variables(max_ctas: int | None, ranks: int, device: str) -> Mapping[str, str]:
+def backend_variables(ranks: int, device: str) -> Mapping[str, str]:
     """What the backends need in their environment before they start."""
     if device == "cpu":
         return {}
-    variables = {"NCCL_NO_CACHE": f"NCCL_ALGO,NCCL_PROTO,{_NCCL_TMA}"}
-    if max_ctas := max_ctas or cta_limit(ranks, device):
-        variables["NCCL_SYM_CTAS"] = str(max_ctas)
+    variables = {"NCCL_NO_CACHE": f"NCCL_ALGO,NCCL_PROTO,{_NCCL_TMA},{_NCCL_MIXING}"}
     if shares_gpu(ranks, device):
         variables["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     return variables

@@ -1,4 +1,4 @@
-"""NCCL through its C API, which is its best case."""
+"""NCCL through its C API, which costs the host least."""
 
 import ctypes
 import functools
@@ -89,14 +89,16 @@ class _DeviceBytes:
 class Communicator:
     """Spans the default group."""
 
-    def __init__(self, library: Library, max_ctas: int | None, stream: int) -> None:
+    def __init__(
+        self, library: Library, max_ctas: int | None, stream: int, min_ctas: int | None = None
+    ) -> None:
         self._library, self._stream, self._handle = library, c_void_p(stream), c_void_p()
         identity = _UniqueId()
         if dist.get_rank() == 0:
             library.call("ncclGetUniqueId", byref(identity))
         dist.broadcast(torch.frombuffer(identity, dtype=torch.uint8), 0)
         config = _Config(ctypes.sizeof(_Config), _CONFIG_MAGIC, 21700, *[_UNSET] * 4)
-        config.maxCTAs = max_ctas or _UNSET
+        config.minCTAs, config.maxCTAs = min_ctas or _UNSET, max_ctas or _UNSET
         place = (dist.get_world_size(), identity, dist.get_rank())
         library.call("ncclCommInitRankConfig", byref(self._handle), *place, byref(config))
 

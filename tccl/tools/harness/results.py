@@ -14,6 +14,7 @@ class Result:
     """One backend in one case. Each benchmark has a frozen dataclass of these, which is saved."""
 
     COMMAND: ClassVar[str]
+    VERSION: ClassVar[int] = 1  # of its files; earlier ones are read too
     CASE: ClassVar[tuple[str, ...]]  # the fields that say what was measured
     HEADER: ClassVar[tuple[str, ...]]
     ROW: ClassVar[str]  # the format of the header and of the cells

@@ -13,7 +13,6 @@ from tccl.files import replace_text
 from tccl.tools.harness.collectives import COLLECTIVES
 from tccl.tools.harness.results import Absence, Result, Run
 
-_VERSION = 1
 # These share the format of the first, with a list each, and have a CSV beside it.
 _LISTS = {"tccl bench": "results", "tccl bench overlap": "overlaps"}
 _HEAD = ("hardware", "link_gb_s", "hbm_gb_s", "command", "started", "complete", "machine")
@@ -51,7 +50,7 @@ def _entry(record: object) -> dict[str, Any]:
 
 def save(run: Run, out: Path) -> None:
     command, entries = run.results[0].COMMAND, [_entry(result) for result in run.results]
-    document = {"format": _format(command), "version": _VERSION} | run.settings
+    document = {"format": _format(command), "version": run.results[0].VERSION} | run.settings
     document |= {name: getattr(run, name) for name in _HEAD} | {"results": entries}
     if command in _LISTS:
         document |= {key: entries if own == command else [] for own, key in _LISTS.items()}
@@ -70,8 +69,9 @@ def parse_saved(document: Any, source: str, kinds: Sequence[type[Result]]) -> Ru
     named = document.get("format") if isinstance(document, dict) else None
     if not (kinds := [kind for kind in kinds if named == _format(kind.COMMAND)]):
         raise UnreadableError(f"{source}: this JSON was not saved by `tccl bench --out`")
-    if (version := document.get("version")) != _VERSION:
-        message = f"its format is version {version!r:.60}; this tccl reads {_VERSION}"
+    newest = max(kind.VERSION for kind in kinds)
+    if (version := document.get("version")) not in range(1, newest + 1):
+        message = f"its format is version {version!r:.60}; this tccl reads up to {newest}"
         raise UnreadableError(f"{source}: {message}")
     known = {name: document[name] for name in (*_HEAD, "absences") if name in document}
     run: Run = _build(Run, known | {"source": source}, source)

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -64,20 +65,24 @@ def as_batch(calls: Sequence[Call], in_graph: bool) -> Call:
     return capture(calls).replay if in_graph else partial(run_all, calls)
 
 
-def widest_grid(graph: torch.cuda.CUDAGraph) -> int:
-    """The most CTAs that a kernel of the graph launches."""
+def widest_grid(graph: torch.cuda.CUDAGraph, without: torch.cuda.CUDAGraph | None = None) -> int:
+    """The most CTAs that a kernel of the graph launches, leaving out those of `without`."""
+    return max(_grids(graph) - (_grids(without) if without else Counter()), default=0)
+
+
+def _grids(graph: torch.cuda.CUDAGraph) -> Counter[int]:
     driver = ctypes.CDLL("libcuda.so.1")
     handle, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
     driver.cuGraphGetNodes(handle, None, ctypes.byref(count))
     nodes = (ctypes.c_void_p * count.value)()
     driver.cuGraphGetNodes(handle, nodes, ctypes.byref(count))
-    grids = [0]
+    grids = []
     for node in nodes:
         # CUDA_KERNEL_NODE_PARAMS starts with a pointer and the grid. Other nodes give an error.
         words = (ctypes.c_uint32 * 32)()
         if not driver.cuGraphKernelNodeGetParams_v2(ctypes.c_void_p(node), words):
             grids.append(words[2] * words[3] * words[4])
-    return max(grids)
+    return Counter(grids)
 
 
 class Stopwatch:

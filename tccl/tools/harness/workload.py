@@ -19,12 +19,14 @@ _POISON = 125  # above any sum of whole terms
 
 @dataclass(frozen=True)
 class Shape:
-    """`count` is the elements in one block."""
+    """`count` is the elements in one block. With a `norm_width`, an AllReduce goes on to add a
+    residual and take the RMSNorm of rows of that width."""
 
     collective: str
     count: int
     dtype: str = "bfloat16"
     in_place: bool = True
+    norm_width: int | None = None
 
     def bytes(self, ranks: int) -> int:
         """The size of the larger buffer, as nccl-tests counts it."""
@@ -45,10 +47,18 @@ class Shape:
         return (1 + rank) * self.itemsize
 
 
-def shape_of_size(collective: str, size: int, ranks: int, dtype: str, in_place: bool) -> Shape:
+def shape_of_size(
+    collective: str,
+    size: int,
+    ranks: int,
+    dtype: str,
+    in_place: bool,
+    norm_width: int | None = None,
+) -> Shape:
     """The largest shape of at most `size` bytes."""
-    unit = Shape(collective, 1, dtype).bytes(ranks)
-    return Shape(collective, size // unit, dtype, in_place)
+    row = norm_width or 1
+    rows = size // Shape(collective, row, dtype).bytes(ranks)
+    return Shape(collective, rows * row, dtype, in_place, norm_width)
 
 
 @functools.cache

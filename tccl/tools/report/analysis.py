@@ -9,10 +9,11 @@ import numpy as np
 from tccl.tools.bench.sweep.results import SweepResult, bus_factor
 from tccl.tools.harness.results import Run
 
+_OTHERS = ("nccl-symmetric-best", "vllm")
 # Speed-ups are over the first of these that was measured. Eager users meet NCCL through torch.
 _BASELINES = {
-    "graph": ("nccl", "nccl-torch", "nccl-tests"),
-    "eager": ("nccl-torch", "nccl", "nccl-tests", "gloo"),
+    "graph": ("nccl-best", "nccl", "nccl-torch", "nccl-tests", *_OTHERS),
+    "eager": ("nccl-torch", "nccl-best", "nccl", "nccl-tests", "gloo", *_OTHERS),
 }
 # Bytes on the wire for each byte of data: these protocols send flags along with it.
 _FLAG_OVERHEAD = {"LL": 2, "LL128": 128 / 120}

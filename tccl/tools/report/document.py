@@ -13,6 +13,7 @@ from tccl.tools.bench.serving import Model
 from tccl.tools.bench.sweep.results import SweepResult
 from tccl.tools.harness.results import Result, Run, printable, size_text
 from tccl.tools.harness.saved import UnreadableError
+from tccl.tools.harness.vllm_kernels import WITHOUT_FLASHINFER
 from tccl.tools.report import sections
 from tccl.tools.report.analysis import merge_runs
 from tccl.tools.report.plots import Plot, Plotter
@@ -20,7 +21,10 @@ from tccl.tools.report.sections import Table
 
 _MOST_RUNS, _MOST_PLOTS, _MOST_CURVES, _MOST_FAILURES = 500, 500, 200, 20
 _MARKUP = re.compile(r"[\\`*\[\]|$~]|#(?!\w)|(?<![^\W_])_|_(?![^\W_])")  # _ is plain in a word
-_SIZE = "Times are for one call. Speed-ups are geometric means over the sizes."
+_SIZE = (
+    "Times are for one call; after other kernels, they are what the call adds. Speed-ups are "
+    "geometric means over the sizes."
+)
 _CTAS = "How much bandwidth each library gets from a budget of SMs."
 _MODES = (
     "The line is the median of calls timed one by one, and the band reaches their 99th "
@@ -104,6 +108,8 @@ def _introduction(run: Run) -> Iterator[str]:
     shared = "share one GPU" in str(run.settings.get("placement"))
     if shared or any(getattr(result, "ranks_per_gpu", 1) > 1 for result in run.results):
         yield "**Where ranks share one GPU, figures say nothing about NVLink.**"
+    if any(result.path == WITHOUT_FLASHINFER for result in run.of(SweepResult)):
+        yield f"**With add and norm, `vllm` is {WITHOUT_FLASHINFER}.**"
     if not run.complete:
         yield "**This run was cut short.**"
     if rows := [_wrong_row(result, run) for result in run.results if result.failed]:

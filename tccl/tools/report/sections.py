@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from tccl.tools.bench.overlap.results import OVERLAP, OverlapResult, Times, by_setting, means
 from tccl.tools.bench.serving import Model
-from tccl.tools.bench.sweep.results import SweepResult
+from tccl.tools.bench.sweep.results import AFTER, SweepResult
 from tccl.tools.harness.results import Run, group_by, size_text, spread_text
 from tccl.tools.report import analysis
 from tccl.tools.report.plots import SIZE, Line, Panel, Plot
@@ -15,6 +15,7 @@ _COLUMNS, _PLOTTED = 3, (SweepResult, OverlapResult)
 _SMALL_BYTES = 1 << 20
 _TIME, _BUSBW, _ALGBW = "time (us)", "busbw (GB/s)", "algbw (GB/s)"
 _backend, _collective, _bytes = attrgetter("backend"), attrgetter("collective"), attrgetter("bytes")
+_UNBUDGETED = ("torch-symmetric", "vllm")
 _IN_TURN = ("then-nccl", "then-gloo", "then-tccl")
 _DRAWN = (OVERLAP, "then-tccl", "overlap-nccl", "overlap-gloo", "mm")
 Results = Sequence[SweepResult]
@@ -35,7 +36,9 @@ def setting(result: SweepResult, without: str = "") -> str:
         "max_ctas": f"at most {result.max_ctas} CTAs" if result.max_ctas else "",
         "dtype": result.dtype,
         "in_place": "in place" if result.in_place else "out of place",
-        "sharing": "ranks share one GPU" if result.ranks_per_gpu > 1 else "",
+        "norm": result.norm,
+        "after": AFTER[result.after],
+        "sharing": result.sharing,
     }
     return ", ".join(text for name, text in parts.items() if text and name != without)
 
@@ -123,8 +126,7 @@ def _panel_at(results: Results, x: str, x_label: str, y: str, y_label: str) -> P
 
 
 def against_ctas(run: Run) -> Iterator[Plot]:
-    # PyTorch's symmetric memory takes no budget.
-    budgeted = [r for r in run.of(SweepResult) if r.max_ctas and r.backend != "torch-symmetric"]
+    budgeted = [r for r in run.of(SweepResult) if r.max_ctas and r.backend not in _UNBUDGETED]
     for title, results in _settings(budgeted, "max_ctas").items():
         columns = [
             [_panel_at(largest, "max_ctas", "CTA budget", "busbw", _BUSBW)]

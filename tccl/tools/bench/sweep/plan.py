@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from tccl.tools.bench.sweep.measure import Sweep, heap_bytes, run_sweeps
+from tccl.tools.bench.sweep.measure import Sweep, heap_bytes, run_sweeps, sweep_variables
 from tccl.tools.bench.sweep.results import SweepResult
-from tccl.tools.harness.backends import BACKENDS_WITH_OWN_HEAP, backend_variables
+from tccl.tools.harness.backends import OWN_HEAPS
 from tccl.tools.harness.collectives import COLLECTIVES
 from tccl.tools.harness.comparison import Job
 from tccl.tools.harness.machine import CONTEXT_BYTES, Machine
@@ -33,12 +33,21 @@ class Plan:
     max_ctas: tuple[int | None, ...]
     rounds: int
     nccl_library: str
+    after: tuple[str, ...] = ("fill",)
+    norm_width: int | None = None
     _captured: dict[object, SweepResult] = field(default_factory=dict, init=False)
 
     def shapes(self, ranks: int) -> list[Shape]:
         combinations = itertools.product(self.collectives, self.dtypes, self.in_place, self.sizes)
         shapes = (
-            shape_of_size(name, size, ranks, dtype, in_place and COLLECTIVES[name].has_in_place)
+            shape_of_size(
+                name,
+                size,
+                ranks,
+                dtype,
+                in_place and COLLECTIVES[name].has_in_place,
+                self.norm_width,
+            )
             for name, dtype, in_place, size in combinations
         )
         return [shape for shape in dict.fromkeys(shapes) if shape.count]
@@ -59,7 +68,7 @@ class Plan:
     def _needed_bytes(self, ranks: int, heap: int) -> int:
         if self.device == "cpu":
             return 2 * ranks * heap  # gloo's own temporaries are as large as the message.
-        heaps = 1 + sum(backend in BACKENDS_WITH_OWN_HEAP for backend in self.backends)
+        heaps = 1 + sum(OWN_HEAPS.get(backend, 0) for backend in self.backends)
         return ranks_per_gpu(ranks) * (heaps * heap + CONTEXT_BYTES)
 
     def _jobs_for(self, ranks: int, shapes: tuple[Shape, ...], log_folder: Path) -> Iterator[Job]:
@@ -70,9 +79,10 @@ class Plan:
             asked = mode in self.modes
             rounds = self.rounds if asked else 1
             sweep = Sweep(self.backends, shapes, mode, ctas, rounds, asked, self.nccl_library)
-            variables = dict(backend_variables(ctas, ranks, self.device))
+            sweep = replace(sweep, after=self.after)
+            variables = sweep_variables(ranks, self.device)
             variables |= logging_variables(log_folder) if mode == "graph" else {}
-            job = Job(run_sweeps, ([sweep],), ranks, self.device, len(shapes))
+            job = Job(run_sweeps, ([sweep],), ranks, self.device, len(shapes) * len(self.after))
             yield replace(job, environment=variables, amend=self._amend)
 
     def _amend(self, results: Sequence[SweepResult]) -> list[SweepResult]:

@@ -6,6 +6,9 @@ from typing import Any
 
 from tccl.tools.harness.results import Result
 
+# What runs before each timed call.
+AFTER = {"fill": "after a fill", "gemm": "after a GEMM and a fill", "call": "back to back"}
+
 
 def bus_factor(collective: str, ranks: int) -> float:
     """As in nccl-tests: what a ring sends over one link for each byte of the message."""
@@ -18,12 +21,19 @@ def bus_factor(collective: str, ranks: int) -> float:
 
 @dataclass(frozen=True)
 class SweepResult(Result):
-    """Times are the slowest rank's, for one call. None is not measured."""
+    """Times are the slowest rank's, for one call. None is not measured.
+
+    The defaults of the last three describe files of version 1, and logs of nccl-tests.
+    """
 
     COMMAND = "tccl bench"
-    CASE = ("collective", "ranks", "max_ctas", "mode", "in_place", "dtype", "bytes")
+    VERSION = 2
+    CASE = (
+        *("collective", "ranks", "max_ctas", "mode", "in_place", "dtype", "bytes"),
+        *("after", "own_sms", "norm_width"),
+    )
     HEADER = ("size (B)", "arm", "time", "algbw", "busbw", "#wrong", "p50", "p99", "SMs", "path")
-    ROW = "{:>11} {:<16} {:>9} {:>8} {:>8} {:>6} {:>9} {:>9} {:>4}  {}"
+    ROW = "{:>11} {:<19} {:>9} {:>8} {:>8} {:>6} {:>9} {:>9} {:>4}  {}"
 
     backend: str
     collective: str
@@ -40,6 +50,23 @@ class SweepResult(Result):
     ctas: int | None = None
     path: str = ""
     ranks_per_gpu: int = 1
+    after: str = "call"
+    own_sms: bool = False
+    norm_width: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.after not in AFTER:
+            raise ValueError(f"after is {self.after!r:.60}, none of {', '.join(AFTER)}")
+
+    @property
+    def norm(self) -> str:
+        return f"with add and norm of width {self.norm_width}" if self.norm_width else ""
+
+    @property
+    def sharing(self) -> str:
+        if self.ranks_per_gpu == 1:
+            return ""
+        return "ranks share one GPU" + (", each on its own SMs" if self.own_sms else " and its SMs")
 
     @property
     def algbw(self) -> float:
@@ -53,10 +80,12 @@ class SweepResult(Result):
     def title(self, hardware: str) -> str:
         place = "in place" if self.in_place else "out of place"
         budget = f", at most {self.max_ctas} CTAs" if self.max_ctas else ""
-        sharing = ", ranks share one GPU" if self.ranks_per_gpu > 1 else ""
+        work = f"{self.collective} {self.norm}".strip()
+        where = ", ".join(filter(None, (f"{self.ranks} ranks on {hardware}", self.sharing)))
+        times = "times in us" if self.after == "call" else "times are the us that a call adds"
         return (
-            f"{self.collective}, {self.dtype}, {place}, {self.mode}{budget}; "
-            f"{self.ranks} ranks on {hardware}{sharing}; times in us, bandwidths in GB/s"
+            f"{work}, {self.dtype}, {place}, {self.mode}{budget}, {AFTER[self.after]}; "
+            f"{where}; {times}, bandwidths in GB/s"
         )
 
     def cells(self, by_key: Mapping[object, Any]) -> Sequence[object]:
