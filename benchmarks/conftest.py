@@ -12,6 +12,8 @@ from tccl.tools.launch import LaunchError, shares_gpu
 
 def pytest_addoption(parser):
     parser.addoption("--ranks", type=int, default=4, help="ranks in the table of collectives")
+    parser.addoption("--targets", help="between kernels: of eager, operator, norm and symmetric")
+    parser.addoption("--deadline", type=float, default=120, help="seconds for a launch of those")
     parser.addoption(
         "--rehearse", action="store_true", help="run tiny cases on CPU against gloo; judge no speed"
     )
@@ -31,12 +33,16 @@ class Bench:
         self.on_gpu, self._capsys = on_gpu, capsys
         self.device = "cuda" if on_gpu else "cpu"
         self.baseline = "nccl" if on_gpu else "gloo"
-        self.problems = []
+        self.problems, self.cases = [], {}
 
-    def run(self, function, *arguments, ranks, deadline_s, timeout_s=12, allocator=None):
+    def run(
+        self, function, *arguments, ranks, deadline_s, timeout_s=12, allocator=None, variables=()
+    ):
         """What rank 0 reported, even if the ranks then failed."""
         self._ranks, messages = ranks, []
-        variables = {"PYTORCH_CUDA_ALLOC_CONF": allocator}
+        variables = dict(variables)
+        if allocator and self.on_gpu:
+            variables["PYTORCH_CUDA_ALLOC_CONF"] = allocator
         job = Job(
             function,
             arguments,
@@ -44,10 +50,16 @@ class Bench:
             self.device,
             deadline_s=deadline_s if self.on_gpu else 120,
             timeout_s=timeout_s if self.on_gpu else 60,
-            environment=variables if allocator and self.on_gpu else {},
+            environment=variables,
         )
+
+        def receive(message):
+            if isinstance(message, Finished):
+                self.cases[message.case] = message.results
+            messages.extend(message.results if isinstance(message, Finished) else [message])
+
         try:
-            job.run(lambda m: messages.extend(m.results if isinstance(m, Finished) else [m]))
+            job.run(receive)
         except LaunchError as error:
             self.problems.append(str(error))
         self.problems += dict.fromkeys(m for m in messages if isinstance(m, Absence))

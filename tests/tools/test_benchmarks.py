@@ -25,6 +25,8 @@ def test_the_benchmarks_run_on_cpu_and_print_their_tables():
     titles = (
         "Collectives;",
         "Misaligned",
+        "against vLLM's kernel",
+        "symmetric NCCL at its best",
         "reduction=tma",
         "A new group",
         "live bf16",
