@@ -40,5 +40,5 @@ def require_platform() -> None:
     if chosen != wanted:
         raise RuntimeError(
             f"tccl: {VARIABLE}=1, but vLLM chose {chosen} without asking its platform plugins. "
-            "It does so under VLLM_TARGET_DEVICE=cpu; unset that."
+            f"Unset VLLM_TARGET_DEVICE=cpu, and set {VARIABLE} before the process imports vLLM."
         )

@@ -1,5 +1,6 @@
 """A tensor-parallel group's collectives, in the shapes that vLLM uses. It imports no vLLM."""
 
+import gc
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,8 @@ from torch._C._distributed_c10d import _register_process_group, _unregister_proc
 
 import tccl
 import tccl.ops
+
+FUSED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def operator_group(vllm_group: str) -> str:
@@ -46,9 +49,16 @@ class Adapter:
         tccl.check()
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        total: Tensor = torch.ops.tccl.all_reduce(x, self._name)
+        total: Tensor = torch.ops.tccl.all_reduce.default(x, self._name)
         # vLLM tells the compiler that the result has the strides of `empty_like`.
         return total if x.is_contiguous() else torch.empty_like(x).copy_(total)
+
+    def all_reduce_add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        fused = torch.ops.tccl.all_reduce_add_rms_norm.default
+        normed, total = fused(x, residual, weight, eps, self._name)
+        return normed, total
 
     def all_gather(self, x: Tensor, dim: int, sizes: Sequence[int] | None = None) -> Tensor:
         """Join the ranks' tensors along `dim`, where rank r's has the length `sizes[r]`."""
@@ -84,6 +94,14 @@ class Adapter:
         if len(sizes) != self._group.size():
             raise ValueError(f"tccl: sizes are {list(sizes)}, for {self._group.size()} ranks")
         return sizes[dist.get_rank(self._group)]
+
+    def return_freed_memory(self) -> None:
+        """Give CUDA back what any rank has freed, which stays taken while its peers map it."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        dist.barrier(self._group)  # All ranks have freed.
+        tccl.trim()
+        dist.barrier(self._group)  # All ranks have unmapped.
 
     def set_asleep(self, asleep: bool) -> None:
         """Give the workspace back, or take it again. vLLM may wake in several steps."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tccl.vllm.adapter import Adapter
-from tccl.vllm.hooks import changed, relying_on_vllm
+from tccl.vllm.hooks import changed, in_later_releases, relying_on_vllm
 
 with relying_on_vllm():
     from vllm.distributed.device_communicators.base_device_communicator import (
@@ -26,8 +26,8 @@ class Routing(DeviceCommunicatorBase):
             raise changed("a communicator is not given its group's unique_name")
         name = options.pop("unique_name")
         ours = is_tensor_parallel(name)
-        # By its name vLLM would give the group AllReduce kernels of its own, and their memory.
-        super().__init__(*arguments, unique_name=f"beside-tccl:{name}" if ours else name, **options)
+        # With "tp" anywhere in its name, the group would get vLLM's kernels and their memory.
+        super().__init__(*arguments, unique_name="tccl" if ours else name, **options)
         self.unique_name = name
         timeout = get_distributed_timeout_or_none()
         self.adapter = Adapter(self.ranks, self.device, name, timeout) if ours else None
@@ -58,6 +58,7 @@ class Routing(DeviceCommunicatorBase):
             return super().reduce_scatterv(input_, dim, sizes)
         return self.adapter.reduce_scatter(input_, dim, sizes)
 
+    @in_later_releases
     def reduce_scatterv_into_output(
         self, input_: Tensor, output: Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> Any:

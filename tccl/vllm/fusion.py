@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from tccl.vllm.adapter import operator_group
+from tccl.vllm.adapter import FUSED_DTYPES, operator_group
 from tccl.vllm.communicator import is_tensor_parallel
 from tccl.vllm.hooks import changed, overriding, relying_on_vllm
 
@@ -23,7 +23,6 @@ with relying_on_vllm():
     _ADD_NORM = torch.ops.vllm_ir.fused_add_rms_norm.default
 
 _FUSED = torch.ops.tccl.all_reduce_add_rms_norm.default
-_FUSED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _log = init_logger("vllm.tccl")
 
 
@@ -38,7 +37,7 @@ def _arguments(node: Any, *names: str) -> list[Any]:
 
 def _suits_fused_operator(x: Any, residual: Any, weight: Any) -> bool:
     return bool(
-        x.dtype in _FUSED_DTYPES
+        x.dtype in FUSED_DTYPES
         and x.dtype == residual.dtype == weight.dtype
         and statically_known_true(sym_eq(x.shape, residual.shape))
         and statically_known_true(sym_eq(x.shape[-1:], weight.shape))

@@ -1,6 +1,7 @@
 """What the CUDA and CPU platforms share. They load too early to import the classes they name."""
 
 import hashlib
+import os
 import pkgutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from tccl.vllm.hooks import relying_on_vllm
 
 with relying_on_vllm():
     from vllm.platforms.interface import Platform
+
+_RAY_COPIES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
 class Substituting(Platform):
@@ -34,15 +37,19 @@ class Substituting(Platform):
             _refuse_conflicts(vllm_config)
             _choose_worker(vllm_config.parallel_config, cls._stock_worker, cls._worker)
             _separate_compile_cache(vllm_config)
+            _forward_variables(vllm_config.parallel_config)
 
 
 def _refuse_conflicts(config: Any) -> None:
     parallel = config.parallel_config
+    # The oldest vLLM has neither option.
+    monokernel = getattr(config.kernel_config, "monokernel", False)
+    schedule = getattr(parallel, "dbo_schedule", None)
     conflicts = {
-        "--monokernel, whose kernels do their own collectives": config.kernel_config.monokernel,
+        "--monokernel, whose kernels do their own collectives": monokernel,
         "--enable-elastic-ep, which accepts only vLLM's communicator": parallel.enable_elastic_ep,
         "--enable-dbo's all-reduce-overlap, which calls one group from two streams": (
-            parallel.enable_dbo and parallel.dbo_schedule == "all-reduce-overlap"
+            parallel.enable_dbo and schedule == "all-reduce-overlap"
         ),
     }
     for conflict, present in conflicts.items():
@@ -56,6 +63,18 @@ def _choose_worker(parallel: Any, stock: str, ours: str) -> None:
         parallel.worker_cls = ours
     elif not issubclass(pkgutil.resolve_name(chosen), pkgutil.resolve_name(ours)):
         raise ValueError(f"tccl: --worker-cls is {chosen}, expected a subclass of {ours}")
+
+
+def _forward_variables(parallel: Any) -> None:
+    """Ray's workers choose their platform before vLLM sends them the driver's environment."""
+    if "ray" not in (parallel.distributed_executor_backend, parallel.data_parallel_backend):
+        return
+    ours = {name: value for name, value in os.environ.items() if name.startswith("TCCL_")}
+    runtime = dict(parallel.ray_runtime_env or {})
+    parallel.ray_runtime_env = runtime | {"env_vars": ours | runtime.get("env_vars", {})}
+    # Data-parallel engines, and the older of Ray's executors, go by this list instead.
+    listed = filter(None, os.environ.get(_RAY_COPIES, "").split(","))
+    os.environ[_RAY_COPIES] = ",".join(sorted({*listed, *ours}))
 
 
 def _separate_compile_cache(config: Any) -> None:

@@ -4,7 +4,8 @@ from typing import Any
 
 import tccl
 from tccl.vllm.adapter import Adapter
-from tccl.vllm.hooks import changed, overriding, relying_on_vllm
+from tccl.vllm.by_hand import serve_fused_calls
+from tccl.vllm.hooks import changed, in_later_releases, overriding, relying_on_vllm
 
 with relying_on_vllm():
     from vllm.distributed import get_tp_group
@@ -25,6 +26,7 @@ class _CheckedOutput(AsyncModelRunnerOutput):
     def get_output(self) -> Any:
         return _checked(self._pending.get_output())
 
+    @in_later_releases
     def get_kv_connector_output(self) -> Any:
         return self._pending.get_kv_connector_output()
 
@@ -49,28 +51,36 @@ class Supervising(WorkerBase):
         self._adapter = getattr(group.device_communicator, "adapter", None)
         if not self._adapter:
             raise changed("its tensor-parallel group did not take tccl's communicator")
+        if self.model_config.enforce_eager:
+            # The operator that vLLM wraps around it is for the compiler, and costs the host more.
+            group.all_reduce = group.device_communicator.all_reduce
         if group.rank_in_group == 0:
             _log.info("tccl is active: it serves the tensor-parallel ranks %s", group.ranks)
 
-    def execute_model(self, scheduler_output: Any) -> Any:
-        return _checked(super().execute_model(scheduler_output))
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        super().load_model(*arguments, **options)
+        if self._adapter:
+            serve_fused_calls(self._adapter)
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
-        return _checked(super().sample_tokens(grammar_output))
+    def execute_model(self, *arguments: Any, **options: Any) -> Any:
+        return _checked(super().execute_model(*arguments, **options))
+
+    def sample_tokens(self, *arguments: Any, **options: Any) -> Any:
+        return _checked(super().sample_tokens(*arguments, **options))
 
     def check_health(self) -> None:
         super().check_health()
         tccl.check()
 
-    def sleep(self, level: int = 1) -> None:
-        super().sleep(level)
+    def sleep(self, *arguments: Any, **options: Any) -> None:
+        super().sleep(*arguments, **options)
         if self._adapter:
             self._adapter.set_asleep(True)
 
-    def wake_up(self, tags: list[str] | None = None) -> None:
+    def wake_up(self, *arguments: Any, **options: Any) -> None:
         if self._adapter:  # Whatever the tags: an update of the weights may use collectives.
             self._adapter.set_asleep(False)
-        super().wake_up(tags)
+        super().wake_up(*arguments, **options)
 
     def tccl_stats(self) -> dict[str, Any] | None:
         """For `collective_rpc`."""

@@ -27,7 +27,7 @@ def test_a_run_loses_nothing_when_it_is_read_and_saved_again(tmp_path, name):
     save(run, path)
     after = json.loads(path.read_text())
     for entry in after["results"]:
-        assert entry.pop("same_tokens", None) is None
+        assert entry.pop("same_tokens", None) is entry.pop("spread", None) is None
     if name == "bench":
         assert (before.pop("version"), after["version"]) == (1, 2)
         for entry in after["results"]:

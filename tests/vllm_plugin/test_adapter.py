@@ -1,13 +1,14 @@
 """The plugin's adapter, without vLLM."""
 
 import contextlib
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import tccl
-from harness import capture, cpu_only, cuda_only, on_ranks
+from harness import MIB, capture, cpu_only, cuda_only, eventually, on_ranks
 from tccl.vllm.adapter import Adapter, operator_group
 from vllm_plugin.shapes import calls, check_even, check_uneven, part, total
 
@@ -53,6 +54,23 @@ def test_a_group_that_tccl_cannot_serve_is_refused(me):
         patch.setenv("TCCL_HOST_ID", str(me.rank))
         with pytest.raises(dist.DistBackendError, match="forbids handing it on"):
             Adapter([0, 1], me.device, "tp:0")
+
+
+@cuda_only
+@on_ranks(2, reuse=False)
+def test_no_rank_holds_on_to_what_a_trial_run_has_freed(me):
+    with opened(me) as adapter:
+        held = lambda: adapter.stats()["memory"]["mapped_bytes"]  # noqa: E731
+        before, x = held(), torch.ones(16 * MIB, device=me.device)
+        for _ in range(3):
+            adapter.all_reduce(x)
+        eventually(lambda: held() >= before + 64 * MIB, "the peer's tensor is mapped")
+        me.sync()
+        x = None
+        if me.rank:
+            time.sleep(0.2)  # Longer than a rank lingers in empty_cache for its peers.
+        adapter.return_freed_memory()
+        assert held() <= before
 
 
 @cuda_only

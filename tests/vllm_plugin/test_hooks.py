@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tccl.vllm import require_platform, select_platform
-from tccl.vllm.hooks import HookError, overriding, relying_on_vllm
+from tccl.vllm.hooks import HookError, in_later_releases, overriding, relying_on_vllm
 
 
 @pytest.mark.parametrize("value", [None, "", "0"])
@@ -46,6 +46,25 @@ def test_an_override_in_a_mixin_must_take_the_same_parameters():
 
     with pytest.raises(HookError, match=r"Theirs.step takes \(self, tokens\), not \(self\)"):
         overriding(type("Ours", (Mixin, Theirs), {}))
+
+
+def test_an_override_may_pass_its_parameters_on_or_be_for_later_releases():
+    class Ours(Theirs):
+        def step(self, *arguments, **options):
+            pass
+
+        @in_later_releases
+        def rest(self, seconds):
+            pass
+
+    assert overriding(Ours) is Ours
+
+    class Later(Theirs):
+        def rest(self):
+            pass
+
+    with pytest.raises(HookError, match=r"Later.rest takes \(self\), not \(self, seconds\)"):
+        overriding(type("Both", (Ours, Later), {}))
 
 
 def test_only_vllms_own_missing_names_count_as_a_change():

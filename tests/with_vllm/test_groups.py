@@ -2,6 +2,10 @@
 
 import contextlib
 import os
+import runpy
+import sys
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,13 +52,39 @@ def check_routing(me, tp, pp):
     _, second = tp.all_gatherv([mine, mine.float()])
     assert torch.equal(second, torch.cat([part(me, rank) for rank in tp.ranks]).float())
     out = torch.empty_like(mine[:3])
-    assert tp.reduce_scatterv_into_output(mine, out, dim=0) is out
+    caller = tp if hasattr(tp, "reduce_scatterv_into_output") else tp.device_communicator
+    assert caller.reduce_scatterv_into_output(mine, out, dim=0) is out
     assert torch.equal(out, total(me, tp.ranks).chunk(2)[tp.rank_in_group])
 
     assert pp.device_communicator.adapter is None
     assert torch.equal(pp.all_reduce(mine), total(me, pp.ranks))
     assert torch.equal(mine, part(me, me.rank))
     assert calls(adapter.stats()) == before + made + 3
+
+
+@on_ranks(2, init=False, timeout_s=280)
+def test_a_model_that_fuses_by_hand_gets_the_fused_operator(me):
+    import vllm
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+    from tccl.vllm.by_hand import serve_fused_calls
+
+    # By its path, since a model's package loads the model's kernels.
+    homes = ("common/ops/fused_allreduce_rms_norm.py", "deepseek_v32/nvidia/fused_ops.py")
+    home = next(filter(Path.exists, (Path(vllm.__path__[0], "models", each) for each in homes)))
+    model = sys.modules["vllm.models.by_hand"] = types.ModuleType("model")
+    stock = model.fused_allreduce_rms_norm = runpy.run_path(home)["fused_allreduce_rms_norm"]
+    x, residual = part(me, me.rank, (64, 5)).float().T, part(me, 7, (5, 64)).float()
+    with vllm_groups(me) as (tp, _):
+        serve_fused_calls(tp.device_communicator.adapter)
+        norms = [RMSNorm(64, 0.5), RMSNorm(64, var_hidden_size=32), GemmaRMSNorm(64)]
+        for norm, fused in zip(norms, (True, False, False), strict=True):
+            norm.weight.data = part(me, 8, (64,)).float()
+            with torch.no_grad(), torch.profiler.profile() as profiler:
+                results = model.fused_allreduce_rms_norm(x, residual, norm)
+            called = {event.name for event in profiler.events() if event.name.startswith("tccl::")}
+            assert called == {"tccl::all_reduce_add_rms_norm" if fused else "tccl::all_reduce"}
+            torch.testing.assert_close(results, stock(x, residual, norm))
 
 
 @on_ranks(2, init=False, timeout_s=280)

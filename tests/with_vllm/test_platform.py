@@ -1,6 +1,8 @@
 """What vLLM makes of the plugin as it starts. It chooses its platform once in a process."""
 
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,8 +37,9 @@ def test_the_cpu_platform_resolves_and_refuses_conflicts(me):
 
     assert platform_at_start() == "TcclCpuPlatform"
     assert VllmConfig().parallel_config.worker_cls == "tccl.vllm.cpu.TcclCpuWorker"
-    with pytest.raises(ValueError, match="does not go with --monokernel"):
-        VllmConfig(kernel_config=KernelConfig(monokernel=True))
+    if hasattr(KernelConfig, "monokernel"):
+        with pytest.raises(ValueError, match="does not go with --monokernel"):
+            VllmConfig(kernel_config=KernelConfig(monokernel=True))
     with pytest.raises(ValueError, match=r"expected a subclass of tccl\.vllm\.cpu\.TcclCpuWorker"):
         VllmConfig(parallel_config=ParallelConfig(worker_cls="vllm.v1.worker.gpu_worker.Worker"))
 
@@ -68,9 +71,90 @@ def test_the_cuda_platform_resolves_and_its_classes_fit(me):
     assert issubclass(worker, Worker)
 
 
-@with_env(TCCL_VLLM="1", VLLM_TARGET_DEVICE="cpu")
+@pytest.mark.parametrize(
+    "env",
+    [{"TCCL_VLLM": "1", "VLLM_BATCH_INVARIANT": flag} for flag in "01"],
+    ids=["plain", "invariant"],
+)
 @in_new_process
-def test_a_vllm_that_skips_its_platform_plugins_is_stopped(me):
+def test_on_cuda_it_fuses_unless_told_not_to(me):
+    from with_vllm.pretending import pretend_hopper
+
+    pretend_hopper()
+    from vllm.config import CompilationConfig, DeviceConfig, ParallelConfig, PassConfig, VllmConfig
+
+    def fuses(ranks=2, level=2, **passes):
+        config = VllmConfig(
+            compilation_config=CompilationConfig(pass_config=PassConfig(**passes)),
+            parallel_config=ParallelConfig(
+                tensor_parallel_size=ranks, distributed_executor_backend="mp"
+            ),
+            device_config=DeviceConfig("cuda"),
+            optimization_level=level,
+        )
+        assert config.parallel_config.worker_cls == "tccl.vllm.cuda.TcclCudaWorker"
+        return config.compilation_config.pass_config.fuse_allreduce_rms
+
+    assert fuses()
+    assert not any([fuses(fuse_allreduce_rms=False), fuses(ranks=1), fuses(level=1)])
+
+
+@with_env(TCCL_VLLM="1", TCCL_MAX_CTAS="8", TCCL_STAGES="4", VLLM_RAY_EXTRA_ENV_VARS_TO_COPY="MINE")
+@in_new_process
+def test_rays_workers_start_with_tccls_variables(me):
+    from vllm.config import VllmConfig
+    from vllm.platforms import current_platform
+    from vllm.ray.ray_env import get_env_vars_to_copy
+    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+
+    config = VllmConfig()
+    assert config.parallel_config.ray_runtime_env is None
+    config.parallel_config.data_parallel_backend = "ray"
+    config.parallel_config.ray_runtime_env = {"pip": ["a"], "env_vars": {"TCCL_STAGES": "2"}}
+    current_platform.check_and_update_config(config)
+    runtime = RayExecutorV2._build_runtime_env(config)
+    assert runtime["pip"] == ["a"]
+    wanted = {"TCCL_VLLM": "1", "TCCL_MAX_CTAS": "8", "TCCL_STAGES": "2"}
+    assert wanted.items() <= runtime["env_vars"].items()
+    assert {*wanted, "MINE"} <= get_env_vars_to_copy()
+
+
+@turned_on
+@in_new_process
+def test_freed_memory_comes_back_before_the_kv_cache_is_sized(me):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from tccl.vllm.cuda import TcclCudaWorker
+
+    events = []
+
+    class Runner:
+        def profile_run(self):
+            events.append("run")
+
+        def profile_cudagraph_memory(self):
+            events.append("capture")
+            return 7
+
+    def measure(self):
+        self.model_runner.profile_run()
+        return self.model_runner.profile_cudagraph_memory()
+
+    Worker.determine_available_memory = measure
+    worker = object.__new__(TcclCudaWorker)
+    worker.model_runner = Runner()
+    worker._adapter = SimpleNamespace(return_freed_memory=lambda: events.append("return"))
+    assert worker.determine_available_memory() == 7
+    worker.model_runner.profile_run()
+    assert events == ["run", "return", "capture", "return", "run"]
+
+
+@in_new_process
+def test_a_vllm_that_chose_its_platform_too_early_is_stopped(me):
+    import vllm.platforms
+
+    assert type(vllm.platforms.current_platform).__name__ == "CpuPlatform"
+    os.environ["TCCL_VLLM"] = "1"
     with pytest.raises(RuntimeError, match="without asking its platform plugins"):
         platform_at_start()
 
@@ -82,6 +166,6 @@ def test_a_changed_hook_gets_a_clear_error(me):
 
     from tccl.vllm.hooks import HookError
 
-    Worker.execute_model = lambda self, scheduler_output, stream: None
-    with pytest.raises(HookError, match=r"does not fit vLLM 0\..*execute_model takes .*stream"):
+    Worker.check_health = lambda self, stream: None
+    with pytest.raises(HookError, match=r"does not fit vLLM 0\..*check_health takes .*stream"):
         import tccl.vllm.cpu  # noqa: F401

@@ -122,16 +122,32 @@ def decode(
         raise typer.BadParameter(str(error), param_hint="MODEL") from None
 
 
+def _vllm_cases(
+    workloads: str | None, batches: str | None, shorten: int, device: str
+) -> list[tuple[Load, int]]:
+    loads: dict[str, tuple[Load, tuple[int, ...]]] = {
+        name: (load.shortened(shorten), BATCHES) for name, load in LOADS.items()
+    }
+    if device == "cuda":
+        loads[vllm_plan.STEP.name] = (vllm_plan.STEP, vllm_plan.STEP_BATCHES)
+    names = list(loads) if workloads is None else parse_choices(workloads, loads, "--workloads")
+    chosen = None if batches is None else parse_batches(batches)
+    return [(loads[name][0], batch) for name in names for batch in chosen or loads[name][1]]
+
+
 def vllm(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face Hub, or a folder.")],
     options: Annotated[
         list[str] | None, typer.Argument(help="After --, options of vLLM's engine.")
     ] = None,
-    workloads: WorkloadsOption = ALL_WORKLOADS,
-    batches: BatchesOption = ALL_BATCHES,
+    workloads: Annotated[
+        str | None, option(f"Any of {', '.join(LOADS)}, step.", "all; no step on CPU")
+    ] = None,
+    batches: Annotated[str | None, option("Sequences at once.", "1 to 64; step to 128")] = None,
     shorten: ShortenOption = 1,
     arms: Annotated[
-        str | None, option("Any of tccl, default, nccl.", "all; no nccl on CPU")
+        str | None,
+        option(f"Any of {', '.join(vllm_plan.BACKENDS['cuda'])}.", "all; tccl, default on CPU"),
     ] = None,
     rounds: RoundsOption = 3,
     timeout: Annotated[int, timeout_for("case")] = 1800,
@@ -141,22 +157,27 @@ def vllm(
     device: common.DeviceOption = None,
     out: OutOption = None,
 ) -> None:
-    """Time vLLM on tccl, on its own default, and on NCCL alone."""
+    """Time vLLM on tccl, on its own default, on NCCL alone, and with no communication."""
     if torchrun_ranks():
         raise typer.BadParameter("vLLM starts its own ranks, so run this without torchrun")
     where = common.chosen_device(device)
-    if shares_gpu(count := common.checked_ranks(ranks, where), where):
-        raise typer.BadParameter(f"vLLM needs a GPU for each of {count}", param_hint="--ranks")
+    count = common.checked_ranks(ranks, where)
     allowed = vllm_plan.BACKENDS[where]
     backends = parse_choices(arms, allowed, "--arms") if arms else allowed
-    loads, sizes = parse_loads(workloads, shorten), parse_batches(batches)
+    cases = _vllm_cases(workloads, batches, shorten, where)
     outputs.check_run(VllmResult, out)
-    plan = vllm_plan.Plan(model, options or [], count, where, loads, sizes, rounds)
     machine = read_machine()
     try:
         machine.versions["vLLM"] = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         raise typer.Exit(report_failure("vLLM is not installed beside this tccl")) from None
-    heading = f"{model}; {placement(count, where)}"
-    recorder = Recorder(where, machine, out, heading, plan=asdict(plan))
+    plan = vllm_plan.Plan(model, options or [], count, where, cases, rounds)
+    place = placement(count, where)
+    if shares_gpu(count, where):
+        plan = replace(plan, shared_cache_bytes=machine.usable_bytes_of_a_rank(count, where) // 3)
+        place += ", each on its own SMs"
+    invariant = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
+    heading = f"{model}{', batch invariant' * invariant}; {place}"
+    settings = {"placement": place, "batch_invariant": invariant, "plan": asdict(plan)}
+    recorder = Recorder(where, machine, out, heading, **settings)
     raise typer.Exit(recorder.record([*vllm_measure.jobs(plan, backends, timeout)]))

@@ -4,9 +4,17 @@ import os
 from dataclasses import dataclass
 
 from tccl.tools.bench.serving import Load
+from tccl.tools.harness.backends import cta_limit
+from tccl.tools.launch import ranks_per_gpu
 from tccl.vllm import VARIABLE
 
-BACKENDS = {"cuda": ("tccl", "default", "nccl"), "cpu": ("tccl", "default")}
+BACKENDS = {
+    "cuda": ("tccl", "tccl-unfused", "default", "nccl", "none"),
+    "cpu": ("tccl", "default"),
+}
+# One decode step, by the GPU's clock. The tokens out leave time for all prompts to be read.
+STEP = Load("step", 16, 32)
+STEP_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 _OTHER_ALL_REDUCES = (
     "VLLM_ALLREDUCE_USE_FLASHINFER",
     "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC",
@@ -23,18 +31,31 @@ class Plan:
     options: list[str]
     ranks: int
     device: str
-    loads: list[Load]
-    batches: list[int]
+    cases: list[tuple[Load, int]]  # with their batches
     rounds: int
+    shared_cache_bytes: int | None = None  # each rank's KV cache, if ranks share a GPU
 
 
-def variables_of(backend: str) -> dict[str, str]:
-    return {
-        VARIABLE: str(int(backend == "tccl")),
+def is_tccl(backend: str) -> bool:
+    return backend.startswith("tccl")
+
+
+def variables_of(plan: Plan, backend: str) -> dict[str, str]:
+    variables = {
+        VARIABLE: str(int(is_tccl(backend))),
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
         # A batch then starts as one, and no process outlives the one that steps the engine.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "WARNING"),
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-        **dict.fromkeys(_OTHER_ALL_REDUCES if backend == "nccl" else (), "0"),
+        **dict.fromkeys(_OTHER_ALL_REDUCES if backend in ("nccl", "none") else (), "0"),
     }
+    if plan.shared_cache_bytes:
+        variables |= {
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(100 // ranks_per_gpu(plan.ranks)),
+            "NCCL_MAX_CTAS": str(cta_limit(plan.ranks, plan.device)),
+            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # It needs multicast between GPUs.
+        }
+    return variables
