@@ -15,6 +15,13 @@ NAMED_ON_IMPORT = """
 """
 
 
+def name_missing_kernels():
+    """vLLM's compiler passes look them up, although these tests run none."""
+    for name in NAMED_ON_IMPORT.split():
+        if not hasattr(torch.ops._C, name):
+            setattr(torch.ops._C, name, mock.Mock(return_value=False))
+
+
 def pretend_hopper():
     """Call this before anything asks vLLM for its platform."""
     import vllm.platforms
@@ -27,4 +34,5 @@ def pretend_hopper():
     for name in NAMED_ON_IMPORT.split():
         setattr(torch.ops._C, name, mock.Mock(return_value=False))
     CudaPlatform.get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
+    vllm.platforms._current_platform = None  # Some releases choose one as they are imported.
     vllm.platforms.cuda_platform_plugin = lambda: "vllm.platforms.cuda.CudaPlatform"

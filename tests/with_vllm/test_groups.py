@@ -12,6 +12,7 @@ import torch
 
 from harness import cpu_only, on_ranks, with_env
 from vllm_plugin.shapes import calls, check_even, check_uneven, part, total
+from with_vllm.pretending import name_missing_kernels
 
 pytestmark = [cpu_only, with_env(TCCL_VLLM="1")]
 
@@ -21,6 +22,7 @@ def vllm_groups(me, tensor_ranks=2):
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
 
+    name_missing_kernels()
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(me.size, me.rank, "env://", me.rank, "gloo")
         distributed.initialize_model_parallel(tensor_ranks, me.size // tensor_ranks)
@@ -73,9 +75,9 @@ def test_a_model_that_fuses_by_hand_gets_the_fused_operator(me):
     homes = ("common/ops/fused_allreduce_rms_norm.py", "deepseek_v32/nvidia/fused_ops.py")
     home = next(filter(Path.exists, (Path(vllm.__path__[0], "models", each) for each in homes)))
     model = sys.modules["vllm.models.by_hand"] = types.ModuleType("model")
-    stock = model.fused_allreduce_rms_norm = runpy.run_path(home)["fused_allreduce_rms_norm"]
     x, residual = part(me, me.rank, (64, 5)).float().T, part(me, 7, (5, 64)).float()
     with vllm_groups(me) as (tp, _):
+        stock = model.fused_allreduce_rms_norm = runpy.run_path(home)["fused_allreduce_rms_norm"]
         serve_fused_calls(tp.device_communicator.adapter)
         norms = [RMSNorm(64, 0.5), RMSNorm(64, var_hidden_size=32), GemmaRMSNorm(64)]
         for norm, fused in zip(norms, (True, False, False), strict=True):

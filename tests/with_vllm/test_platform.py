@@ -105,14 +105,13 @@ def test_rays_workers_start_with_tccls_variables(me):
     from vllm.config import VllmConfig
     from vllm.platforms import current_platform
     from vllm.ray.ray_env import get_env_vars_to_copy
-    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 
     config = VllmConfig()
     assert config.parallel_config.ray_runtime_env is None
     config.parallel_config.data_parallel_backend = "ray"
     config.parallel_config.ray_runtime_env = {"pip": ["a"], "env_vars": {"TCCL_STAGES": "2"}}
     current_platform.check_and_update_config(config)
-    runtime = RayExecutorV2._build_runtime_env(config)
+    runtime = config.parallel_config.ray_runtime_env
     assert runtime["pip"] == ["a"]
     wanted = {"TCCL_VLLM": "1", "TCCL_MAX_CTAS": "8", "TCCL_STAGES": "2"}
     assert wanted.items() <= runtime["env_vars"].items()

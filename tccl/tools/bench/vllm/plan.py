@@ -44,6 +44,7 @@ def variables_of(plan: Plan, backend: str) -> dict[str, str]:
     variables = {
         VARIABLE: str(int(is_tccl(backend))),
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Greedy tokens need none, and it may be missing.
         "VLLM_HOST_IP": "127.0.0.1",
         # A batch then starts as one, and no process outlives the one that steps the engine.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
