@@ -18,4 +18,4 @@ def test_both_backends_run_and_only_one_calls_tccl(tmp_path):
     results = json.loads((tmp_path / "run.json").read_text())["results"]
     calls = [(result["arm"], result["tccl_calls"] > 0) for result in results]
     assert calls == 4 * [("tccl", True)] + 4 * [("default", False)]
-    assert len(re.findall(r"^default .* 100%$", output, re.MULTILINE)) == 4
+    assert len(re.findall(r"^default .* 100% +-$", output, re.MULTILINE)) == 4
