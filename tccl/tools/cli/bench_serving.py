@@ -21,7 +21,13 @@ from tccl.tools.harness.comparison import Job
 from tccl.tools.harness.machine import read_machine
 from tccl.tools.harness.recorder import Recorder
 from tccl.tools.harness.saved import file_names
-from tccl.tools.launch import shares_gpu, torchrun_ranks
+from tccl.tools.launch import (
+    environment_with,
+    has_own_sms,
+    own_sms_variables,
+    shares_gpu,
+    torchrun_ranks,
+)
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _DEFAULT_DTYPE = {"cuda": "bfloat16", "cpu": "float32"}
@@ -175,7 +181,8 @@ def vllm(
     place = placement(count, where)
     if shares_gpu(count, where):
         plan = replace(plan, shared_cache_bytes=machine.usable_bytes_of_a_rank(count, where) // 3)
-        place += ", each on its own SMs"
+        with environment_with(own_sms_variables(count, where)):
+            place += ", each on its own SMs" if has_own_sms(count, where) else " and its SMs"
     invariant = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
     heading = f"{model}{', batch invariant' * invariant}; {place}"
     settings = {"placement": place, "batch_invariant": invariant, "plan": asdict(plan)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tccl.tools.bench.serving import Load
 from tccl.tools.harness.backends import cta_limit
-from tccl.tools.launch import ranks_per_gpu
+from tccl.tools.launch import own_sms_variables
 from tccl.vllm import VARIABLE
 
 BACKENDS = {
@@ -54,8 +54,7 @@ def variables_of(plan: Plan, backend: str) -> dict[str, str]:
         **dict.fromkeys(_OTHER_ALL_REDUCES if backend in ("nccl", "none") else (), "0"),
     }
     if plan.shared_cache_bytes:
-        variables |= {
-            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(100 // ranks_per_gpu(plan.ranks)),
+        variables |= own_sms_variables(plan.ranks, plan.device) | {
             "NCCL_MAX_CTAS": str(cta_limit(plan.ranks, plan.device)),
             "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # It needs multicast between GPUs.
         }
