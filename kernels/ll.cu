@@ -21,22 +21,29 @@ static Kernel common_kernel(unsigned ranks) {
   return ranks <= 4 ? kernel_of<dtype, algorithm, 4>() : kernel_of<dtype, algorithm, 8>();
 }
 
-template <tccl_algorithm algorithm, unsigned fewest>
+template <tccl_algorithm algorithm, bool sharded, bool lamport>
 static Kernel kernel_for(tccl_arithmetic arithmetic, unsigned ranks) {
-  if (ranks > 8 || !is_common_sum(arithmetic, ranks)) {
+  constexpr unsigned fewest = TCCL_FEWEST_RANKS(sharded);
+  if constexpr (lamport) {
+    if (arithmetic.dtype == TCCL_BFLOAT16)
+      return common_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
+    return arithmetic.dtype == TCCL_FLOAT16 ? common_kernel<TCCL_FLOAT16, algorithm, fewest>(ranks)
+                                            : common_kernel<TCCL_FLOAT32, algorithm, fewest>(ranks);
+  } else {
+    /* A copy comes here as a sum of bfloat16, whose kernels are the leanest. */
+    if constexpr (!sharded) {
+      bool copies = ranks <= 8 && arithmetic.dtype == TCCL_BFLOAT16 && arithmetic.op == TCCL_SUM;
+      if (copies) return common_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
+    }
     return ranks <= 4 ? kernel_of<ANY_REDUCTION, algorithm, 4>()
                       : kernel_of<ANY_REDUCTION, algorithm, TCCL_MAX_RANKS>();
   }
-  if (arithmetic.dtype == TCCL_BFLOAT16)
-    return common_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
-  return arithmetic.dtype == TCCL_FLOAT16 ? common_kernel<TCCL_FLOAT16, algorithm, fewest>(ranks)
-                                          : common_kernel<TCCL_FLOAT32, algorithm, fewest>(ranks);
 }
 
 Kernel ll_kernel(tccl_algorithm algorithm, tccl_arithmetic arithmetic, unsigned ranks) {
-#define RETURN_KERNEL(NAME, name, sharded, ...) \
-  if (algorithm == TCCL_ALGORITHM_##NAME)       \
-    return kernel_for<TCCL_ALGORITHM_##NAME, TCCL_FEWEST_RANKS(sharded)>(arithmetic, ranks);
+#define RETURN_KERNEL(NAME, name, sharded, lamport, ...) \
+  if (algorithm == TCCL_ALGORITHM_##NAME)                \
+    return kernel_for<TCCL_ALGORITHM_##NAME, sharded, lamport>(arithmetic, ranks);
   TCCL_ALGORITHMS(RETURN_KERNEL, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
   return {};
 }

@@ -36,25 +36,28 @@ static Kernel kernel_of() {
   return {(const void *)tccl_ll_norm<dtype, algorithm, most_ranks>, most_threads(most_ranks)};
 }
 
-template <tccl_dtype dtype, tccl_algorithm algorithm, unsigned fewest>
+/* A norm's sum is a Lamport call up to 8 ranks. */
+template <tccl_dtype dtype, tccl_algorithm algorithm, bool sharded, bool lamport>
 static Kernel typed_kernel(unsigned ranks) {
-  if (ranks <= 2) return kernel_of<dtype, algorithm, fewest>();
-  if (ranks <= 4) return kernel_of<dtype, algorithm, 4>();
-  return ranks <= 8 ? kernel_of<dtype, algorithm, 8>()
-                    : kernel_of<dtype, algorithm, TCCL_MAX_RANKS>();
+  if constexpr (lamport) {
+    if (ranks <= 2) return kernel_of<dtype, algorithm, TCCL_FEWEST_RANKS(sharded)>();
+    return ranks <= 4 ? kernel_of<dtype, algorithm, 4>() : kernel_of<dtype, algorithm, 8>();
+  } else {
+    return kernel_of<dtype, algorithm, TCCL_MAX_RANKS>();
+  }
 }
 
-template <tccl_algorithm algorithm, unsigned fewest>
+template <tccl_algorithm algorithm, bool... kind>
 static Kernel kernel_for(unsigned dtype, unsigned ranks) {
-  if (dtype == TCCL_BFLOAT16) return typed_kernel<TCCL_BFLOAT16, algorithm, fewest>(ranks);
-  return dtype == TCCL_FLOAT16 ? typed_kernel<TCCL_FLOAT16, algorithm, fewest>(ranks)
-                               : typed_kernel<TCCL_FLOAT32, algorithm, fewest>(ranks);
+  if (dtype == TCCL_BFLOAT16) return typed_kernel<TCCL_BFLOAT16, algorithm, kind...>(ranks);
+  return dtype == TCCL_FLOAT16 ? typed_kernel<TCCL_FLOAT16, algorithm, kind...>(ranks)
+                               : typed_kernel<TCCL_FLOAT32, algorithm, kind...>(ranks);
 }
 
 Kernel ll_norm_kernel(tccl_algorithm algorithm, unsigned dtype, unsigned ranks) {
-#define RETURN_KERNEL(NAME, name, sharded, ...) \
-  if (algorithm == TCCL_ALGORITHM_##NAME)       \
-    return kernel_for<TCCL_ALGORITHM_##NAME, TCCL_FEWEST_RANKS(sharded)>(dtype, ranks);
+#define RETURN_KERNEL(NAME, name, sharded, lamport, ...) \
+  if (algorithm == TCCL_ALGORITHM_##NAME)                \
+    return kernel_for<TCCL_ALGORITHM_##NAME, sharded, lamport>(dtype, ranks);
   TCCL_ALGORITHMS(RETURN_KERNEL, TCCL_SKIP_ROW, TCCL_SKIP_ROW)
   return {};
 }

@@ -114,7 +114,7 @@ TCCL_INLINE void sum_chunks(Pipeline &pipeline, const Span &span) {
 /* False unless the span is a common sum of `rows` ranks. */
 template <unsigned rows>
 TCCL_INLINE bool sum_common_chunks(Pipeline &pipeline, const Span &span) {
-  if (span.sources != rows || !is_common_sum(span.arithmetic, rows)) return false;
+  if (span.sources != rows || !tccl_is_common_sum(span.arithmetic, rows)) return false;
   if (span.arithmetic.dtype == TCCL_BFLOAT16) {
     sum_chunks<TCCL_BFLOAT16, rows>(pipeline, span);
   } else if (span.arithmetic.dtype == TCCL_FLOAT16) {

@@ -163,14 +163,6 @@ TCCL_INLINE void reduce_terms(tccl_arithmetic arithmetic, const Terms<Vector> &t
   }
 }
 
-/* The sums that models spend their time on get code of their own. An average is among them where
- * multiplying by the reciprocal is exact. */
-TCCL_PURE bool is_common_sum(tccl_arithmetic arithmetic, unsigned terms) {
-  static_assert(TCCL_BFLOAT16 == 0 && TCCL_FLOAT16 == 1 && TCCL_FLOAT32 == 2, "they come first");
-  bool sums = arithmetic.op == TCCL_SUM || (arithmetic.op == TCCL_AVG && !(terms & (terms - 1)));
-  return sums && arithmetic.dtype <= TCCL_FLOAT32;
-}
-
 TCCL_INLINE float common_sum_scale(tccl_arithmetic arithmetic, unsigned terms) {
   return arithmetic.op == TCCL_AVG ? __frcp_rn((float)terms) : 1;
 }

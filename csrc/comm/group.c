@@ -102,6 +102,7 @@ static tccl_status join(tccl_group *group, tccl_status own) {
     tccl_tunings_disagree(&engines->tunings, &group->bootstrap, comparison.tuned_apart);
   }
   engines->without_cuda = comparison.without_cuda;
+  engines->of[TCCL_CUDA_ENGINE]->config.alone_ctas = comparison.operator_ctas;
   group->host_only = comparison.host_only;
   return tccl_engines_start(engines, status);
 }

@@ -14,7 +14,7 @@
 
 static const char *const route_names[] = {TCCL_ROUTES(ROUTE_NAME)};
 static const tccl_option_info table[] = {TCCL_OPTIONS(ROW)};
-enum { OPTION_COUNT = sizeof table / sizeof *table };
+enum { OPTION_COUNT = sizeof table / sizeof *table, OPERATOR_CTAS = 64 };
 
 const tccl_option_info *tccl_option_at(size_t index) {
   return index < OPTION_COUNT ? &table[index] : NULL;
@@ -64,6 +64,7 @@ static tccl_status parse(const tccl_option_info *option, const char *spelt, cons
 static tccl_status set(tccl_options *options, int index, const char *spelt, const char *text) {
   int64_t *value = &options->values[index];
   if (value == &options->stages || value == &options->chunk_bytes) options->pipeline_given = true;
+  if (value == &options->max_ctas) options->max_ctas_given = true;
   return parse(&table[index], spelt, text, value);
 }
 
@@ -112,6 +113,8 @@ tccl_status tccl_options_read(const tccl_setting *settings, size_t count, tccl_o
     TCCL_TRY(set(options, index, spelt.chars, text));
   }
   for (size_t s = 0; s < count; s++) TCCL_TRY(apply(settings[s], options));
+  if (!options->operator_ctas)
+    options->operator_ctas = options->max_ctas_given ? options->max_ctas : OPERATOR_CTAS;
   const char *first_epoch = getenv("TCCL_TEST_FIRST_EPOCH"); /* NOLINT(concurrency-mt-unsafe) */
   if (first_epoch) options->first_epoch = strtoll(first_epoch, NULL, 10);
   return tccl_check_pipeline(options->stages, options->chunk_bytes);

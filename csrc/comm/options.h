@@ -9,8 +9,12 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
 
 /* X(NAME, name, help, the other fields of tccl_option_info) */
 #define TCCL_OPTIONS(X)                                                                           \
-  X(MAX_CTAS, max_ctas, "The most CTAs, and so SMs, that a call may use.", .preset = 16,          \
-    .least = 1, .most = TCCL_MAX_CTAS)                                                            \
+  X(MAX_CTAS, max_ctas, "The most CTAs, and so SMs, that a call may use; but see operator_ctas.", \
+    .preset = 16, .least = 1, .most = TCCL_MAX_CTAS)                                              \
+  X(OPERATOR_CTAS, operator_ctas,                                                                 \
+    "The most CTAs of a call of `tccl.ops`, which runs alone. 0: max_ctas if that is given, "     \
+    "and otherwise 64. The ranks' lowest counts.",                                                \
+    .most = TCCL_MAX_CTAS, .per_rank = true)                                                      \
   X(MIN_CTAS, min_ctas, "The fewest CTAs of a direct or staged call, up to max_ctas.",            \
     .preset = 1, .least = 1, .most = TCCL_MAX_CTAS)                                               \
   X(STAGES, stages,                                                                               \
@@ -27,8 +31,9 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
     "at every step, in no fixed order.",                                                          \
     CHOICES("auto", "ordered", "tma"))                                                            \
   X(PATH, path,                                                                                   \
-    "one_shot: wherever no block exceeds 256 KiB. two_shot: for an all_reduce of up to 128 KiB "  \
-    "a rank, and otherwise as auto. direct: neither. staged: neither, and no tensor is shared. "  \
+    "one_shot: wherever the blocks [fit](tuning.md#the-defaults). two_shot: for an all_reduce "   \
+    "that fits, and otherwise as auto. direct: neither. staged: neither, and no tensor is "       \
+    "shared. "                                                                                    \
     "tma: as direct, but inside TMA wherever `reduction` allows.",                                \
     .choices = route_names, .most = TCCL_ROUTE_COUNT - 1)                                         \
   X(STAGING_BYTES, staging_bytes, "The part of the workspace that staged calls pass through.",    \
@@ -59,7 +64,8 @@ typedef union tccl_options {
   struct {
     TCCL_OPTIONS(TCCL_OPTION_FIELD)
     int64_t pipeline_given; /* whether stages or chunk_bytes was */
-    int64_t first_epoch;    /* tests set TCCL_TEST_FIRST_EPOCH, to reach the wrap of a flag */
+    int64_t max_ctas_given;
+    int64_t first_epoch; /* tests set TCCL_TEST_FIRST_EPOCH, to reach the wrap of a flag */
   };
   int64_t values[sizeof(struct {TCCL_OPTIONS(TCCL_OPTION_FIELD)}) / sizeof(int64_t)];
 } tccl_options;

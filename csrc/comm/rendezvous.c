@@ -91,11 +91,14 @@ static tccl_status hear_all(const tccl_bootstrap *bootstrap) {
 static tccl_status compare(const info *infos, unsigned ranks, tccl_comparison *comparison) {
   const tccl_introduction *first = &infos[0].introduction;
   comparison->host_only = true;
+  comparison->operator_ctas = TCCL_MAX_CTAS;
   for (unsigned rank = 0; rank < ranks; rank++) {
     const tccl_introduction *other = &infos[rank].introduction;
     TCCL_TRY(tccl_options_compare(&first->options, &other->options, rank));
     if (other->tunings_hash != first->tunings_hash) comparison->tuned_apart |= tccl_rank_bit(rank);
     if (!infos[rank].has_cuda) comparison->without_cuda |= tccl_rank_bit(rank);
+    comparison->operator_ctas =
+        (unsigned)tccl_min(comparison->operator_ctas, (uint64_t)other->options.operator_ctas);
     comparison->host_only &= other->host_only != 0;
   }
   for (unsigned rank = 1; rank < ranks; rank++) {

@@ -12,9 +12,10 @@ typedef struct tccl_introduction {
 
 /* What came of that, alike on all ranks. */
 typedef struct tccl_comparison {
-  uint32_t tuned_apart;  /* the ranks whose tunings are not rank 0's */
-  uint32_t without_cuda; /* the ranks whose build has no CUDA engine */
-  bool host_only;        /* all are */
+  uint32_t tuned_apart;   /* the ranks whose tunings are not rank 0's */
+  uint32_t without_cuda;  /* the ranks whose build has no CUDA engine */
+  unsigned operator_ctas; /* the lowest */
+  bool host_only;         /* all are */
 } tccl_comparison;
 
 /* Leaves the group connected and watched, or says with TCCL_HANDED_ON why it cannot be. `own` is

@@ -24,6 +24,8 @@ static tccl_status check_reduction(const tccl_call *call) {
 
 static tccl_status check_kind(const tccl_member *member, const tccl_call *call) {
   TCCL_TRY(tccl_require_unused("call", call->reserved, sizeof call->reserved));
+  TCCL_TRY(tccl_require_unused("call", &(uint64_t){call->flags & ~(uint64_t)TCCL_CALL_ALONE},
+                               sizeof call->flags));
   TCCL_REQUIRE((unsigned)call->collective < TCCL_COLLECTIVE_COUNT,
                "collective is %d, which is no tccl_collective", (int)call->collective);
   TCCL_REQUIRE((unsigned)call->dtype < TCCL_DTYPE_COUNT, "dtype is %d, which is no tccl_dtype",
@@ -65,6 +67,9 @@ static tccl_status measure(const tccl_member *member, const tccl_call *call, tcc
                    .private_counts = call->send_counts != NULL,
                    .accumulation = traits->reduces && !rooted ? accumulation_of(member, call)
                                                               : TCCL_NEVER_ACCUMULATE};
+  shape->common_sum = shape->reduces &&
+                      tccl_is_common_sum(tccl_arithmetic_of(call->dtype, call->op), member->ranks);
+  shape->alone = call->flags & TCCL_CALL_ALONE;
   if (traits->input == TCCL_NOTHING) return TCCL_OK;
   if (traits->input == TCCL_WHOLE) return to_bytes(call, call->count, &shape->bytes);
   for (unsigned r = 0; r < member->ranks; r++) {

@@ -97,8 +97,8 @@ typedef struct tccl_signal_pad {
   alignas(TCCL_CUT_BYTES) uint32_t doorbell; /* where the CPU engine sleeps */
 } tccl_signal_pad;
 
-/* A workspace is the control block, two sets of LL buffers, slots for LL messages, staging, and a
- * channel from each rank. All before the staging starts as zeros. */
+/* A workspace is the signal pad, two sets of LL buffers, slots for LL messages, two Lamport
+ * buffers, staging, and a channel from each rank. All before the staging starts as zeros. */
 typedef struct tccl_layout {
   uint32_t staging_offset, channel_lanes, piece_bytes;
   uint64_t channels_offset, bytes;
@@ -113,10 +113,14 @@ TCCL_PURE uint32_t tccl_ll_message_offset(unsigned ranks, unsigned sender, unsig
          (sender * TCCL_CHANNEL_SLOTS + turn) * 2 * TCCL_LL_MESSAGE_BYTES;
 }
 
+TCCL_PURE uint32_t tccl_lamport_offset(unsigned ranks, unsigned parity) {
+  return tccl_ll_message_offset(ranks, ranks, 0) + parity * TCCL_LAMPORT_BYTES;
+}
+
 TCCL_PURE tccl_layout tccl_lay_out(unsigned ranks, uint64_t staging_bytes, unsigned channel_lanes,
                                    uint32_t piece_bytes) {
   tccl_layout layout;
-  layout.staging_offset = tccl_ll_message_offset(ranks, ranks, 0);
+  layout.staging_offset = tccl_lamport_offset(ranks, 2);
   layout.channel_lanes = channel_lanes;
   layout.piece_bytes = piece_bytes;
   layout.channels_offset = layout.staging_offset + staging_bytes;

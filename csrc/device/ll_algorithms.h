@@ -1,7 +1,8 @@
 /* The LL algorithms, by their rows. When the words of its program have been sent, each has:
  *
  *   tccl_NAME_body     for all threads: the rest of the call, up to its output
- *   tccl_NAME_result   for an epilogue: waits for an all_reduce's result at an offset
+ *   tccl_NAME_result   for an epilogue: takes an all_reduce's result at an offset, once for each
+ * word
  */
 #pragma once
 

@@ -111,8 +111,9 @@ TCCL_INLINE void tccl_norm_epilogue(const tccl_ll_call *call, const tccl_norm_jo
                                     tccl_dtype dtype) {
   if (tccl_data_warp() >= tccl_data_warps()) return;
   const tccl_launch *launch = call->launch;
-  tccl_norm_task task = {(uint64_t *)tccl_own_packets(call, launch->comm.rank, 0), call->epoch,
-                         (uint32_t)tccl_row_groups(norm), false};
+  char *own_slot = call->cta->workspaces[launch->comm.rank] +
+                   tccl_ll_offset(launch->comm.ranks, tccl_parity(call->epoch), launch->comm.rank);
+  tccl_norm_task task = {(uint64_t *)own_slot, call->epoch, (uint32_t)tccl_row_groups(norm), false};
   uint32_t groups = (uint32_t)norm->rows * task.row_groups;
   uint32_t span = 1;
   while (span * launch->signature.ctas * tccl_data_warps() < groups) span++;

@@ -87,7 +87,7 @@ static const cached_schedule *schedule_of(tccl_engine *engine, const tccl_shape 
   uint64_t digest[] = {shape->collective,
                        shape->root,
                        shape->in_place,
-                       shape->accumulation,
+                       shape->accumulation | shape->common_sum << 8 | shape->alone << 16,
                        shape->bytes,
                        shape->window_bytes,
                        tccl_hash(shape->blocks, shape->ranks)};
@@ -95,7 +95,10 @@ static const cached_schedule *schedule_of(tccl_engine *engine, const tccl_shape 
   cached_schedule *cached = &engine->schedules->entries[index];
   uint64_t pinned = engine->pinned;
   if (cached->pinned != pinned || memcmp(&cached->shape, shape, sizeof *shape) != 0) {
-    tccl_tuned tuned = tccl_tune(shape, &engine->config.budget, &engine->config.policy, pinned);
+    tccl_budget allowed = engine->config.budget;
+    if (shape->alone && engine->config.alone_ctas)
+      allowed.max_ctas = allowed.ll_ctas = engine->config.alone_ctas;
+    tccl_tuned tuned = tccl_tune(shape, &allowed, &engine->config.policy, pinned);
     cached->shape = *shape;
     cached->pinned = pinned;
     cached->stages = tuned.stages;

@@ -67,6 +67,7 @@ typedef struct tccl_engine_config {
   tccl_bootstrap *bootstrap;
   tccl_history *history;
   tccl_budget budget;
+  unsigned alone_ctas; /* for a TCCL_CALL_ALONE in place of the budget's, unless it is 0 */
   tccl_policy policy;
   tccl_gate gate;
   uint64_t share_limit_bytes;

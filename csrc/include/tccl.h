@@ -296,8 +296,12 @@ typedef struct tccl_call {
   /* At most one of these, read before the function returns. */
   const tccl_norm *norm;
   const tccl_pacing *pacing;
-  uint64_t reserved[4];
+  uint64_t flags; /* the same on all ranks */
+  uint64_t reserved[3];
 } tccl_call;
+
+/* Nothing runs beside the call, so the option operator_ctas limits it in place of max_ctas. */
+#define TCCL_CALL_ALONE 1U
 
 /* Whether the buffers overlap in some other way than in place, so that the call would be refused
  * unless the input is first copied elsewhere. */

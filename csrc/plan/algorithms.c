@@ -3,37 +3,88 @@
 static bool is_paced(const tccl_shape *shape) { return shape->window_bytes; }
 static bool moves_data(const tccl_shape *shape) { return shape->collective != TCCL_BARRIER; }
 
+/* Only a NaN can be spared to mean "not yet". The kernels for it hold up to 8 terms in registers.
+ */
+static bool takes_lamport(const tccl_shape *shape) {
+  return shape->common_sum && shape->ranks <= 8;
+}
+
+static bool blocks_fit(const tccl_shape *shape, uint64_t slot_bytes) {
+  return !shape->private_counts && !is_paced(shape) && tccl_longest_block(shape) <= slot_bytes;
+}
+
+static bool shards_fit(const tccl_shape *shape, uint64_t slot_bytes) {
+  return shape->collective == TCCL_ALL_REDUCE && shape->ranks > 1 && !is_paced(shape) &&
+         shape->bytes && tccl_shard_bytes(shape->bytes, shape->ranks) <= slot_bytes / 2;
+}
+
 static bool blocks_fit_ll_buffers(const tccl_shape *shape) {
-  return !shape->private_counts && !is_paced(shape) && tccl_longest_block(shape) <= TCCL_LL_BYTES;
+  return !takes_lamport(shape) && blocks_fit(shape, TCCL_LL_BYTES);
 }
 
 static bool shards_fit_ll_buffers(const tccl_shape *shape) {
-  return shape->collective == TCCL_ALL_REDUCE && shape->ranks > 1 && !is_paced(shape) &&
-         shape->bytes && tccl_shard_bytes(shape->bytes, shape->ranks) <= TCCL_RELAY_BYTES;
+  return !takes_lamport(shape) && shards_fit(shape, TCCL_LL_BYTES);
 }
 
-static bool one_shot_pays(const tccl_shape *shape, const tccl_defaults *defaults) {
+static bool blocks_fit_lamport(const tccl_shape *shape) {
+  return takes_lamport(shape) && blocks_fit(shape, tccl_lamport_slot_bytes(shape->ranks));
+}
+
+/* Two ranks use the kernel of four. */
+static bool shards_fit_lamport(const tccl_shape *shape) {
+  return takes_lamport(shape) &&
+         shards_fit(shape, tccl_lamport_slot_bytes(shape->ranks > 4 ? 8 : 4));
+}
+
+static bool one_shot_pays(const tccl_shape *shape, const tccl_defaults *defaults,
+                          const tccl_budget *budget) {
+  (void)budget;
   unsigned column = tccl_defaults_column(shape->ranks);
   return tccl_longest_block(shape) <= defaults->one_shot_bytes[column] &&
          tccl_shape_bytes(shape) <= defaults->one_shot_call_bytes[column];
 }
 
-static bool two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults) {
+static bool two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults,
+                          const tccl_budget *budget) {
+  (void)budget;
   unsigned column = tccl_defaults_column(shape->ranks);
   return shape->bytes > defaults->two_shot_above[column] &&
          shape->bytes <= defaults->two_shot_bytes[column];
+}
+
+static bool threads_keep_up(const tccl_shape *shape, const tccl_defaults *defaults,
+                            const tccl_budget *budget) {
+  return tccl_shape_bytes(shape) <= defaults->lamport_cta_bytes * budget->ll_ctas;
+}
+
+/* Beyond an LL call's sizes, these two go on where they put no more on a link than a direct call.
+ */
+static bool lamport_one_shot_pays(const tccl_shape *shape, const tccl_defaults *defaults,
+                                  const tccl_budget *budget) {
+  bool lean = shape->ranks == 2 || shape->collective == TCCL_REDUCE_SCATTER;
+  return one_shot_pays(shape, defaults, budget) ||
+         (lean && threads_keep_up(shape, defaults, budget));
+}
+
+static bool lamport_two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults,
+                                  const tccl_budget *budget) {
+  bool large = shape->ranks > 2 &&
+               shape->bytes > defaults->two_shot_above[tccl_defaults_column(shape->ranks)];
+  return two_shots_pay(shape, defaults, budget) ||
+         (large && threads_keep_up(shape, defaults, budget));
 }
 
 static bool may_accumulate(const tccl_shape *shape) {
   return shape->accumulation != TCCL_NEVER_ACCUMULATE;
 }
 
-static bool must_accumulate(const tccl_shape *shape, const tccl_defaults *defaults) {
-  (void)defaults;
+static bool must_accumulate(const tccl_shape *shape, const tccl_defaults *defaults,
+                            const tccl_budget *budget) {
+  (void)defaults, (void)budget;
   return shape->accumulation == TCCL_DO_ACCUMULATE;
 }
 
-#define LL_ROW(NAME, name, sharded, ...) {1, __VA_ARGS__},
+#define LL_ROW(NAME, name, sharded, lamport, ...) {1, __VA_ARGS__},
 #define BULK_ROW(NAME, name, programs, ...) {programs, __VA_ARGS__},
 #define FALLBACK_ROW(NAME, name, ...) {0, __VA_ARGS__},
 

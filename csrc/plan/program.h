@@ -2,6 +2,7 @@
  * cached as it is and travels as a kernel's parameter. */
 #pragma once
 
+#include "base/numbers.h"
 #include "include/tccl.h"
 
 enum {
@@ -12,7 +13,14 @@ enum {
   TCCL_CUT_BYTES = 128,                 /* work is cut at cache lines */
   TCCL_LL_BYTES = 256 << 10,            /* the most that one rank can put in another's LL buffer */
   TCCL_RELAY_BYTES = TCCL_LL_BYTES / 2, /* a two-shot call has half of that for each trip */
+  TCCL_LAMPORT_BYTES = 4 << 20,         /* a Lamport buffer, for all senders */
 };
+
+/* A sender's slot in it, with at most that many ranks. Two shots have half of it for each trip. */
+TCCL_PURE uint32_t tccl_lamport_slot_bytes(unsigned ranks) {
+  if (ranks <= 2) return TCCL_LAMPORT_BYTES / 2;
+  return ranks <= 4 ? TCCL_LAMPORT_BYTES / 4 : TCCL_LAMPORT_BYTES / 8;
+}
 
 typedef enum tccl_buffer {
   TCCL_INPUT,

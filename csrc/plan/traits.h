@@ -1,6 +1,9 @@
 /* What the tables in tccl.h imply about element types, operators and collectives. */
 #pragma once
 
+#include <assert.h>
+
+#include "base/numbers.h"
 #include "include/tccl.h"
 
 typedef enum tccl_kind {
@@ -56,3 +59,11 @@ bool tccl_accumulates_exactly(tccl_dtype dtype, tccl_op op, unsigned ranks);
 
 /* Whether an element with every bit set is a NaN. */
 bool tccl_has_nan(tccl_dtype dtype);
+
+/* The sums that models spend their time on get code of their own. An average is among them where
+ * multiplying by the reciprocal is exact. */
+TCCL_PURE bool tccl_is_common_sum(tccl_arithmetic arithmetic, unsigned terms) {
+  static_assert(TCCL_BFLOAT16 == 0 && TCCL_FLOAT16 == 1 && TCCL_FLOAT32 == 2, "they come first");
+  bool sums = arithmetic.op == TCCL_SUM || (arithmetic.op == TCCL_AVG && !(terms & (terms - 1)));
+  return sums && arithmetic.dtype <= TCCL_FLOAT32;
+}

@@ -77,7 +77,7 @@ static void follow_defaults(const tccl_shape *shape, const tccl_policy *policy,
   const tccl_defaults *defaults = policy->defaults;
   for (unsigned a = 0; a < TCCL_ALGORITHM_COUNT; a++) {
     const tccl_algorithm_row *row = tccl_row_of(a);
-    bool pays = !row->pays || row->route == policy->path || row->pays(shape, defaults);
+    bool pays = !row->pays || row->route == policy->path || row->pays(shape, defaults, budget);
     if (!pays) budget->algorithms &= ~(1U << a);
   }
   budget->pipeline_bytes = defaults->single_cta_bytes;

@@ -120,6 +120,7 @@ Call::Call(const tccl_group *group, const Request &request)
   for (uint64_t &count : counts_) count *= scale;
   for (uint64_t &count : send_counts_) count *= scale;
   call_.output = output_.data();
+  call_.flags = request.alone ? TCCL_CALL_ALONE : 0;
   call_.norm = request.norm;
   call_.pacing = request.pacing;
   if (request.op != nullptr) set_operator(request);

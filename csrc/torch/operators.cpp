@@ -32,6 +32,7 @@ void sum_into(const at::Tensor &total, const at::Tensor &x, const std::string &g
                            .output = {.name = "the result", .tensors = total},
                            .op = &kSum,
                            .out_of_place = true,
+                           .alone = true,
                            .norm = norm};
   backend_named(group_name, x.device())->submit(request, false, [&](c10d::Backend &other) {
     Tensors tensors = {total.copy_(x)};

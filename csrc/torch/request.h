@@ -24,6 +24,7 @@ struct Request {
   const c10d::ReduceOp *op = nullptr;
   int64_t root = 0;
   bool out_of_place = false;  // an all_reduce that c10d has no form for
+  bool alone = false;         // see TCCL_CALL_ALONE
   const tccl_norm *norm = nullptr;
   const tccl_pacing *pacing = nullptr;
 

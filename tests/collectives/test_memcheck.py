@@ -7,7 +7,7 @@ from harness.scripts import run_script, torchrun
 
 MEMCHECK = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--kernel-name=kns=tccl"]
 # tccl asks the driver what kind of memory it has met, and some of the answers are errors.
-MEMCHECK += ["--report-api-errors=no", "--target-processes=all"]
+MEMCHECK += ["--report-api-errors=no", "--target-processes=all", "--show-backtrace=device"]
 
 
 @cuda_only

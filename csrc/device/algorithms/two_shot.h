@@ -11,10 +11,10 @@ TCCL_INLINE void tccl_relay_shard(const tccl_ll_call *call) {
   for (tccl_word word = call->received; word.bytes && tccl_receive_word(call, &word, true, &result);
        tccl_next_word(launch, &call->program->received, true, &word)) {
     tccl_word relayed = word;
-    relayed.offset += TCCL_RELAY_BYTES;
+    relayed.offset += tccl_relay_offset(call);
     if (!call->has_epilogue) relayed.entry.ranks &= ~tccl_rank_bit(launch->comm.rank);
     tccl_send_word(call, &relayed, result);
-    if (!call->has_epilogue) tccl_write_output(launch, &word, result);
+    if (!call->has_epilogue) tccl_write_output(launch, &word, tccl_as_sent(call, result));
   }
   tccl_wake_receivers(call);
 }
@@ -22,10 +22,9 @@ TCCL_INLINE void tccl_relay_shard(const tccl_ll_call *call) {
 /* Waits for the result at `offset` in the shard of `owner`. */
 TCCL_INLINE bool tccl_receive_relayed(const tccl_ll_call *call, unsigned owner, uint32_t offset,
                                       uint64_t *result) {
-  const char *packets = tccl_own_packets(call, owner, TCCL_RELAY_BYTES + offset);
+  char *word = tccl_own_arrival(call, owner, tccl_relay_offset(call) + offset);
   uint64_t terms[TCCL_MAX_RANKS];
-  for (tccl_wait wait = tccl_indirect_wait();
-       tccl_poll_terms(packets, 1, tccl_tag(call->epoch), terms, 1);) {
+  for (tccl_wait wait = tccl_indirect_wait(); tccl_poll_terms(call, word, 1, terms, 1);) {
     if (!tccl_keep_waiting(&call->launch->comm, call->cta, &wait, tccl_rank_bit(owner)))
       return false;
   }

@@ -30,7 +30,8 @@ TCCL_INLINE bool tccl_sync_any(bool mine) { return mine; }
 
 TCCL_INLINE uint32_t tccl_first_warp_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
 TCCL_INLINE uint32_t tccl_last_warp_ranks(unsigned ranks) { return tccl_all_ranks(ranks); }
-TCCL_INLINE void tccl_dependent_launch_wait(void) {}
+/* Orders the last call's relaxed accesses before this one's, as the end of a kernel does. */
+TCCL_INLINE void tccl_dependent_launch_wait(void) { atomic_thread_fence(memory_order_acq_rel); }
 TCCL_INLINE void tccl_dependent_launch_trigger(void) {}
 TCCL_INLINE void tccl_dependent_launch_trigger_once_served(void) {}
 

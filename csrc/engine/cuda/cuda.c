@@ -111,6 +111,9 @@ static void describe_hardware(tccl_cuda *cuda) {
     alike &= !strcmp(infos[a].gpu.model, infos[0].gpu.model);
     shared |= ranks_beside(cuda, a) > 1;
   }
+  /* A norm needs all its CTAs on the GPU at once. */
+  engine->config.alone_ctas =
+      (unsigned)tccl_min(engine->config.alone_ctas, tccl_max((uint64_t)engine->fewest_sms, 1));
   if (shared) engine->config.policy.defaults = &tccl_shared_gpu_defaults;
   (void)snprintf(engine->hardware, sizeof engine->hardware, "%s%s",
                  alike ? infos[0].gpu.model : "mixed GPUs", shared ? ", ranks share a GPU" : "");
