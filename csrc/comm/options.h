@@ -12,8 +12,8 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
   X(MAX_CTAS, max_ctas, "The most CTAs, and so SMs, that a call may use; but see operator_ctas.", \
     .preset = 16, .least = 1, .most = TCCL_MAX_CTAS)                                              \
   X(OPERATOR_CTAS, operator_ctas,                                                                 \
-    "The most CTAs of a call of `tccl.ops`, which runs alone. 0: max_ctas if that is given, "     \
-    "and otherwise 64. The ranks' lowest counts.",                                                \
+    "The most CTAs of a call of `tccl.ops`, which runs alone. Only one shot takes more than "     \
+    "max_ctas. 0: max_ctas if that is given, and otherwise 64. The ranks' lowest counts.",        \
     .most = TCCL_MAX_CTAS, .per_rank = true)                                                      \
   X(MIN_CTAS, min_ctas, "The fewest CTAs of a direct or staged call, up to max_ctas.",            \
     .preset = 1, .least = 1, .most = TCCL_MAX_CTAS)                                               \
@@ -31,7 +31,7 @@ enum { TCCL_FALLBACK_AUTO, TCCL_FALLBACK_ERROR };
     "at every step, in no fixed order.",                                                          \
     CHOICES("auto", "ordered", "tma"))                                                            \
   X(PATH, path,                                                                                   \
-    "one_shot: wherever the blocks [fit](tuning.md#the-defaults). two_shot: for an all_reduce "   \
+    "one_shot: wherever the blocks [fit](tuning.md). two_shot: for an all_reduce "                \
     "that fits, and otherwise as auto. direct: neither. staged: neither, and no tensor is "       \
     "shared. "                                                                                    \
     "tma: as direct, but inside TMA wherever `reduction` allows.",                                \

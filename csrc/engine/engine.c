@@ -96,8 +96,10 @@ static const cached_schedule *schedule_of(tccl_engine *engine, const tccl_shape 
   uint64_t pinned = engine->pinned;
   if (cached->pinned != pinned || memcmp(&cached->shape, shape, sizeof *shape) != 0) {
     tccl_budget allowed = engine->config.budget;
-    if (shape->alone && engine->config.alone_ctas)
-      allowed.max_ctas = allowed.ll_ctas = engine->config.alone_ctas;
+    if (shape->alone && engine->config.alone_ctas) {
+      allowed.ll_ctas = engine->config.alone_ctas;
+      allowed.max_ctas = (unsigned)tccl_min(allowed.max_ctas, allowed.ll_ctas);
+    }
     tccl_tuned tuned = tccl_tune(shape, &allowed, &engine->config.policy, pinned);
     cached->shape = *shape;
     cached->pinned = pinned;

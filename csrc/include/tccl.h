@@ -300,7 +300,7 @@ typedef struct tccl_call {
   uint64_t reserved[3];
 } tccl_call;
 
-/* Nothing runs beside the call, so the option operator_ctas limits it in place of max_ctas. */
+/* Nothing runs beside the call, so it may take the CTAs of the option operator_ctas. */
 #define TCCL_CALL_ALONE 1U
 
 /* Whether the buffers overlap in some other way than in place, so that the call would be refused

@@ -52,9 +52,8 @@ static bool two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults
          shape->bytes <= defaults->two_shot_bytes[column];
 }
 
-static bool threads_keep_up(const tccl_shape *shape, const tccl_defaults *defaults,
-                            const tccl_budget *budget) {
-  return tccl_shape_bytes(shape) <= defaults->lamport_cta_bytes * budget->ll_ctas;
+static bool threads_keep_up(const tccl_shape *shape, const tccl_defaults *defaults, unsigned ctas) {
+  return tccl_shape_bytes(shape) <= defaults->lamport_cta_bytes * ctas;
 }
 
 /* Beyond an LL call's sizes, these two go on where they put no more on a link than a direct call.
@@ -63,7 +62,7 @@ static bool lamport_one_shot_pays(const tccl_shape *shape, const tccl_defaults *
                                   const tccl_budget *budget) {
   bool lean = shape->ranks == 2 || shape->collective == TCCL_REDUCE_SCATTER;
   return one_shot_pays(shape, defaults, budget) ||
-         (lean && threads_keep_up(shape, defaults, budget));
+         (lean && threads_keep_up(shape, defaults, budget->ll_ctas));
 }
 
 static bool lamport_two_shots_pay(const tccl_shape *shape, const tccl_defaults *defaults,
@@ -71,7 +70,7 @@ static bool lamport_two_shots_pay(const tccl_shape *shape, const tccl_defaults *
   bool large = shape->ranks > 2 &&
                shape->bytes > defaults->two_shot_above[tccl_defaults_column(shape->ranks)];
   return two_shots_pay(shape, defaults, budget) ||
-         (large && threads_keep_up(shape, defaults, budget));
+         (large && threads_keep_up(shape, defaults, tccl_ll_ctas(budget, true)));
 }
 
 static bool may_accumulate(const tccl_shape *shape) {

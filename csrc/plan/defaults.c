@@ -11,6 +11,8 @@
  * 4 us carry 1 MB, so it pays up to 1 MB / (2 x (ranks - 1)), as far as an LL buffer holds that.
  * Two-shot sends each byte fewer than 4 times, and so pays from there up to 1 MB / 4.
  *
+ * A Lamport call has no flags. A CTA's threads take about 5 us over 32 KiB of it.
+ *
  * TMA fills 18 links from 15 SMs (ParallelKittens) and 12 links from 8 (T-CCL), so a CTA moves at
  * least 23 GB/s. Its 64 KiB then take under 3 us, which is less than the call's handshakes. */
 const tccl_defaults tccl_nvlink_defaults = {
@@ -30,7 +32,7 @@ const tccl_defaults tccl_shared_gpu_defaults = {
     .one_shot_call_bytes = {512 * KIB, 512 * KIB, 256 * KIB, 256 * KIB},
     .two_shot_above = {0, 128 * KIB, 64 * KIB, 32 * KIB},
     .two_shot_bytes = {0, 512 * KIB, 256 * KIB, 256 * KIB},
-    .lamport_cta_bytes = 24 * KIB,
+    .lamport_cta_bytes = 12 * KIB,
     .single_cta_bytes = 32 * KIB,
     .cta_bytes = 32 * KIB,
     .most_ctas = TCCL_MAX_CTAS,

@@ -6,13 +6,18 @@
 /* What the engine, the options and the tuning allow a call. The same on every rank. */
 typedef struct tccl_budget {
   uint32_t algorithms;
-  unsigned min_ctas, max_ctas; /* of a bulk call */
+  unsigned min_ctas, max_ctas; /* of a bulk call; the most also of a sharded one */
   uint64_t pipeline_bytes;     /* a transfer up to this size fits in one CTA's shared memory */
   uint64_t cta_bytes;          /* a larger one gets a CTA for each of these */
   unsigned ll_ctas;
   uint64_t staging_bytes, window_limit;
   uint64_t cached_bytes; /* that a CTA may write and expect to find in the cache; whole lines */
 } tccl_budget;
+
+/* One shot alone gains from more CTAs than a bulk call may have. */
+static inline unsigned tccl_ll_ctas(const tccl_budget *budget, bool sharded) {
+  return sharded && budget->max_ctas < budget->ll_ctas ? budget->max_ctas : budget->ll_ctas;
+}
 
 typedef struct tccl_lowering {
   const tccl_shape *shape;

@@ -11,8 +11,9 @@ static void choose_ll_grid(const tccl_shape *shape, const tccl_budget *budget,
                            tccl_schedule *schedule) {
   const uint64_t team_bytes = TCCL_LL_MIN_THREADS * sizeof(uint64_t);
   uint64_t teams = tccl_max(1, tccl_divide_up(tccl_shape_bytes(shape), team_bytes));
+  unsigned most = tccl_ll_ctas(budget, tccl_is_sharded(schedule->algorithm));
   /* A second CTA costs more than a second team of threads in the first. */
-  schedule->ctas = (unsigned)tccl_max(1, tccl_min(teams > 2 ? teams : 0, budget->ll_ctas));
+  schedule->ctas = (unsigned)tccl_max(1, tccl_min(teams > 2 ? teams : 0, most));
   schedule->threads = TCCL_LL_MIN_THREADS * (teams > schedule->ctas ? 2 : 1);
   /* The largest CTA has no warp to spare for the handshake, so it pays from two words a thread. */
   uint64_t load = tccl_max(bytes_of(&schedule->ll.sent), bytes_of(&schedule->ll.received));

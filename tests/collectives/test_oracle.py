@@ -17,7 +17,7 @@ NAN = math.nan
         (torch.float32, "SUM", [2**24, 1, 1], 2**24),
         (torch.float32, "SUM", [1, 1, 2**24], 2**24 + 2),
         (torch.float16, "AVG", [60000, 60000], 60000),
-        (torch.float32, "MIN", [NAN, 3, NAN], 3),
+        (torch.float32, "MIN", [NAN, 3, NAN], NAN),
         (torch.float32, "MAX", [NAN, NAN], NAN),
         (torch.float32, "MIN", [0.0, -0.0], -0.0),
         (torch.float32, "MAX", [-0.0, 0.0, -0.0], 0.0),

@@ -30,6 +30,15 @@ def test_empty_short_and_full_shards_at_any_address(me):
     check_all(me, cases, "two_shot")
 
 
+@on_ranks(2, 3, 8)
+def test_floating_sums_fill_their_larger_buffers(me):
+    slot_bytes = {2: 2048, 3: 1024, 8: 512}[me.size] * KIB
+    shard_bytes = min(slot_bytes, 1024 * KIB) // 2
+    for path, count in (("one_shot", slot_bytes // 2), ("two_shot", shard_bytes * me.size // 2)):
+        cases = [Case("all_reduce", count - short, torch.bfloat16) for short in (0, 3, 0)]
+        check_all(me, cases, path)
+
+
 @on_ranks(2)
 def test_other_calls_go_as_by_default(me):
     group = me.group(path="two_shot")
@@ -42,7 +51,7 @@ def test_other_calls_go_as_by_default(me):
 @cuda_only
 @on_ranks(4, 8)
 def test_it_is_the_default_between_one_shot_and_direct_calls(me):
-    for seed in range(20):  # The two paths take turns in the same inboxes.
+    for seed in range(20):  # The two paths take turns in the same workspace.
         check(me, Case("all_reduce", 128 * KIB, torch.bfloat16), path="two_shot", seed=seed)
         for _ in range(1 + seed % 2):
             check(me, Case("broadcast", 64 * KIB, torch.bfloat16), path="one_shot", seed=seed)

@@ -48,6 +48,21 @@ def test_exact_in_two_shots(me):
         assert taken.calls == {"two_shot": 2}
 
 
+@cuda_only
+@on_ranks(2)
+def test_operators_take_one_shot_further_unless_max_ctas_is_given(me):
+    case = NormCase(me, 40, 8192)
+    for settings, one_shot in [
+        ({}, True),
+        ({"max_ctas": 16}, False),
+        ({"operator_ctas": 16 + 48 * me.rank}, False),
+    ]:
+        group = me.group(**settings)
+        with counting(me, group) as taken:
+            case.check(group)
+        assert ("one_shot" in taken.calls) == one_shot
+
+
 @on_ranks(1)
 def test_every_half_rounds_as_through_float32(me):
     """Sums and products that are subnormal or overflow are among them."""

@@ -32,6 +32,7 @@ _NCCL_TMA = "NCCL_SYM_TMA_ENABLE"
 _NCCL_MIXING = "NCCL_GRAPH_MIXING_SUPPORT"
 _NCCL_REREADS_SINCE = (2, 29, 7)  # NCCL_NO_CACHE
 _NCCL_FIXED_CTAS = 32  # where nothing sets a budget
+_OPERATOR_CTAS = 64
 _NORM_EPS, _NORM_TOLERANCE = 1e-6, 0.03  # a few roundings to bfloat16
 _MOST_OPERATOR_BYTES = 256 << 20  # Their outputs lie outside the heap that a run plans for.
 _USABLE_SMS = 128
@@ -202,7 +203,9 @@ def _norm_arguments(source: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]
 
 class TcclOperatorBackend(OperatorBackend, TorchBackend):
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, "tccl")
+        # A shared GPU's limit is no budget: the library keeps its operators within that itself.
+        unbounded = {} if setup.budget else {"operator_ctas": _OPERATOR_CTAS}
+        super().__init__(setup, "tccl", **unbounded)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return ops.all_reduce(x, self.group)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,23 @@ torch.cuda.set_device(device)
 view = RankView(dist.get_rank(), dist.get_world_size())
 heap = torch.zeros(16 << 20, dtype=torch.uint8, device=device)
 paths = set()
+
+
+def map_the_heap():
+    """The sanitizer takes memory that was mapped while a kernel ran for out of that kernel's bounds.
+    A capture has it mapped with none running."""
+    group = dist.new_group(backend="tccl")
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        dist.all_reduce(heap, group=group)
+    deadline = time.monotonic() + 20
+    while not tccl.stats(group)["memory"]["mapped_segments"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    dist.barrier()
+
+
+map_the_heap()
 for settings in GROUPS:
     group = dist.new_group(backend="tccl", pg_options=tccl.Options(max_ctas=3, **settings))
     warm_up(torch_call("all_reduce", view, heap, heap, group), [group], device, limit_s=20)

@@ -151,3 +151,21 @@ TEST(without_a_tuning_two_shots_lie_between_one_and_a_direct_call) {
     CHECK_EQUAL(by_default(256 * KIB + 1, ranks).route, TCCL_ROUTE_DIRECT);
   }
 }
+
+static outcome floating_sum(uint64_t bytes, uint8_t ranks, const char *path) {
+  tccl_shape shape = all_reduce(bytes, TCCL_NEVER_ACCUMULATE);
+  shape.ranks = ranks;
+  shape.common_sum = true;
+  return decide(shape, "path", path, 0);
+}
+
+TEST(floating_sums_go_without_a_handshake_as_far_as_threads_and_buffers_allow) {
+  CHECK_EQUAL(floating_sum(512 * KIB, 2, "auto").route, TCCL_ROUTE_ONE_SHOT);
+  CHECK_EQUAL(floating_sum(512 * KIB, 4, "auto").route, TCCL_ROUTE_TWO_SHOT);
+  CHECK_EQUAL(floating_sum(512 * KIB + 2, 4, "auto").route, TCCL_ROUTE_DIRECT);
+  CHECK_EQUAL(floating_sum(2 * MIB, 2, "one_shot").route, TCCL_ROUTE_ONE_SHOT);
+  CHECK_EQUAL(floating_sum(2 * MIB + 2, 2, "one_shot").route, TCCL_ROUTE_DIRECT);
+  CHECK_EQUAL(floating_sum(2 * MIB, 8, "two_shot").route, TCCL_ROUTE_TWO_SHOT);
+  CHECK_EQUAL(floating_sum(2 * MIB + 2, 8, "two_shot").route, TCCL_ROUTE_DIRECT);
+  CHECK_EQUAL(floating_sum(256 * KIB + 2, 9, "one_shot").route, TCCL_ROUTE_DIRECT);
+}
