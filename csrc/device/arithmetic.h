@@ -88,6 +88,7 @@ TCCL_INLINE uint64_t tccl_divide_wide(tccl_wide_sum sum, unsigned terms) {
   uint32_t low = (uint32_t)sum.low;
   bool negative = high < 0;
   uint64_t upper = negative ? (uint64_t)-high - (low != 0) : (uint64_t)high;
+  /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a group has a rank. */
   uint64_t lower = upper % terms << 32 | (negative ? 0 - low : low);
   uint64_t magnitude = (upper / terms << 32) + lower / terms;
   return negative ? 0 - magnitude : magnitude;

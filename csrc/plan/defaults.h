@@ -13,6 +13,7 @@ typedef struct tccl_defaults {
   unsigned most_ctas;         /* more gain nothing, so only min_ctas gets them */
 } tccl_defaults;
 
+/* NOLINTNEXTLINE(bugprone-dynamic-static-initializers): they are constants of a C file. */
 extern const tccl_defaults tccl_nvlink_defaults, tccl_shared_gpu_defaults, tccl_host_defaults;
 
 static inline unsigned tccl_defaults_column(unsigned ranks) {

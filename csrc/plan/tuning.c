@@ -56,12 +56,13 @@ static bool is_leaner(const tccl_tuning_row *row, const tccl_tuning_row *other) 
 
 static const tccl_tuning_row *pick_row(const question *asked) {
   const tccl_tuning_row *rows = asked->policy->rows;
+  size_t count = asked->policy->row_count;
   double best_us = HUGE_VAL;
-  for (size_t r = 0; r < asked->policy->row_count; r++) {
+  for (size_t r = 0; r < count; r++) {
     if (is_eligible(asked, &rows[r])) best_us = fmin(best_us, rows[r].time_us);
   }
   const tccl_tuning_row *picked = NULL;
-  for (size_t r = 0; r < asked->policy->row_count; r++) {
+  for (size_t r = 0; r < count; r++) {
     if (rows[r].time_us > best_us * AS_GOOD || !is_eligible(asked, &rows[r])) continue;
     if (!picked || is_leaner(&rows[r], picked)) picked = &rows[r];
   }

@@ -36,7 +36,7 @@ static tccl_status share_workspaces(tccl_engine *engine) {
   if (!status) tccl_tell(bootstrap, peers, &offer, descriptor);
   tccl_close(&descriptor);
   tccl_host_wait wait = {.bootstrap = bootstrap};
-  for (uint32_t awaited = 0; !status && (awaited = peers & ~engine->heard);) {
+  for (uint32_t awaited = peers & ~engine->heard; !status && awaited; awaited &= ~engine->heard) {
     status = tccl_await_set_up(&wait, awaited, 0);
   }
   TCCL_FOR_RANKS(rank, peers) {

@@ -187,8 +187,8 @@ static void take_over(pass *work, tccl_p2p_request *receive, const tccl_p2p_requ
 /* Each new receive takes an early message or joins its queue. False while that lacks the memory. */
 static bool sort_receives(pass *work) {
   tccl_progress *progress = work->progress;
-  for (tccl_p2p_request *receive = NULL;
-       !work->cta.error && (receive = TAILQ_FIRST(&progress->unsorted));) {
+  while (!work->cta.error && !TAILQ_EMPTY(&progress->unsorted)) {
+    tccl_p2p_request *receive = TAILQ_FIRST(&progress->unsorted);
     const tccl_message *message = &receive->message;
     tag_queue *early = NULL;
     for (int peer = 0; peer < work->comm->ranks; peer++) {

@@ -31,7 +31,7 @@ paths = set()
 
 
 def map_the_heap():
-    """The sanitizer takes memory that was mapped while a kernel ran for out of that kernel's bounds.
+    """To the sanitizer, memory that is mapped while a kernel runs is out of that kernel's bounds.
     A capture has it mapped with none running."""
     group = dist.new_group(backend="tccl")
     dist.all_reduce(torch.zeros(1, device=device), group=group)
