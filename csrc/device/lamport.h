@@ -3,7 +3,8 @@
  * That spares the word of all ones, which holds only NaNs.
  *
  * The receiver clears each word that it has taken. The sender writes there two calls later at the
- * earliest: after it has read the receiver's next announcement, which follows this launch's end. */
+ * earliest: after it has read the receiver's next announcement, which follows this launch's end.
+ * No fence orders the two: that end has put the zeros in the L2, where peers' writes land too. */
 #pragma once
 
 #include "device/cta.h"

@@ -11,8 +11,8 @@ typedef struct tccl_epilogue {
 } tccl_epilogue;
 
 /* `word` is the thread's first, and `data` what that holds. The data threads do not wait for the
- * ranks to agree: tags keep other calls' data out, and if the ranks differ the call fails when it
- * ends. False if the body must not run. */
+ * ranks to agree: if the ranks differ, the call fails when it ends, and its output is poisoned.
+ * False if the body must not run. */
 TCCL_INLINE bool tccl_send_and_agree(const tccl_ll_call *call, tccl_word word, uint64_t data) {
   const tccl_launch *launch = call->launch;
   while (word.bytes) {

@@ -41,7 +41,9 @@ static bool is_eligible(const question *asked, const tccl_tuning_row *row) {
     return false;
   }
   tccl_route route = row->configuration.route;
-  unsigned most_ctas = tccl_is_ll_route(route) ? asked->allowed->ll_ctas : asked->allowed->max_ctas;
+  unsigned most_ctas = tccl_is_ll_route(route)
+                           ? tccl_ll_ctas(asked->allowed, route == TCCL_ROUTE_TWO_SHOT)
+                           : asked->allowed->max_ctas;
   if ((unsigned)row->configuration.ctas > most_ctas) return false;
   tccl_route path = asked->policy->path;
   if (path != TCCL_ROUTE_DIRECT && asked->serving & tccl_algorithms_of(path)) return route == path;

@@ -1,6 +1,7 @@
 /* The barrier that has an order of its own. */
 #include <stdatomic.h>
 
+#include "base/clock.h"
 #include "tests/core/support/dice.h"
 #include "tests/core/support/team.h"
 
@@ -48,4 +49,23 @@ static void enter_late(member *self) {
 
 TEST(no_rank_leaves_a_barrier_before_every_condition_holds) {
   run_team((team){RANKS, .body = enter_late});
+}
+
+/* The queue looks idle between the two calls. */
+static void call_twice_more(void *context, const char *error) {
+  tccl_group *group = context;
+  CHECK(!error);
+  for (unsigned call = 0; call < 2; call++) {
+    CHECK_OK(tccl_host_call(group, &(tccl_call){TCCL_BARRIER}, NULL));
+    tccl_sleep_ns(100 * TCCL_MS_NS);
+  }
+}
+
+static void leave_calls_to_a_completion(member *self) {
+  tccl_completion completion = {self->group, call_twice_more};
+  CHECK_OK(tccl_host_call(self->group, &(tccl_call){TCCL_BARRIER}, &completion));
+}
+
+TEST(destroy_waits_for_the_calls_that_a_completion_makes) {
+  run_team((team){2, .body = leave_calls_to_a_completion});
 }
