@@ -3,8 +3,7 @@
 static bool is_paced(const tccl_shape *shape) { return shape->window_bytes; }
 static bool moves_data(const tccl_shape *shape) { return shape->collective != TCCL_BARRIER; }
 
-/* Only a NaN can be spared to mean "not yet". The kernels for it hold up to 8 terms in registers.
- */
+/* Only a NaN can be spared to mean "not yet". Its kernels hold up to 8 terms in registers. */
 static bool takes_lamport(const tccl_shape *shape) {
   return shape->common_sum && shape->ranks <= 8;
 }
@@ -56,8 +55,7 @@ static bool threads_keep_up(const tccl_shape *shape, const tccl_defaults *defaul
   return tccl_shape_bytes(shape) <= defaults->lamport_cta_bytes * ctas;
 }
 
-/* Beyond an LL call's sizes, these two go on where they put no more on a link than a direct call.
- */
+/* Beyond an LL call's sizes, these go on where they load a link no more than a direct call. */
 static bool lamport_one_shot_pays(const tccl_shape *shape, const tccl_defaults *defaults,
                                   const tccl_budget *budget) {
   bool lean = shape->ranks == 2 || shape->collective == TCCL_REDUCE_SCATTER;
@@ -104,13 +102,12 @@ bool tccl_is_ll_route(tccl_route route) {
   return algorithms && tccl_is_ll((unsigned)__builtin_ctz(algorithms));
 }
 
-/* What a path does not serve goes direct, or on an LL path one-shot. A tuning may still pick TMA.
- */
+/* What a path does not serve goes direct, or on an LL path one-shot. A tuning may pick TMA. */
 uint32_t tccl_algorithms_allowed(tccl_route path) {
   if (path == TCCL_ROUTE_AUTO) return UINT32_MAX;
-  return tccl_algorithms_of(path) | tccl_algorithms_of(TCCL_ROUTE_DIRECT) |
-         tccl_algorithms_of(tccl_is_ll_route(path) ? TCCL_ROUTE_ONE_SHOT : TCCL_ROUTE_DIRECT) |
-         TCCL_ALGORITHM_BIT(TMA_REDUCE);
+  uint32_t bulk = tccl_algorithms_of(TCCL_ROUTE_DIRECT) | tccl_algorithms_of(TCCL_ROUTE_TMA);
+  uint32_t ll = tccl_is_ll_route(path) ? tccl_algorithms_of(TCCL_ROUTE_ONE_SHOT) : 0;
+  return tccl_algorithms_of(path) | bulk | ll;
 }
 
 uint32_t tccl_algorithms_serving(uint32_t algorithms, const tccl_shape *shape) {
