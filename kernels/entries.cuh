@@ -66,6 +66,9 @@ extern "C" {
 
 __global__ void tccl_gate(TCCL_PARAMETER(tccl_launch) launch, TCCL_PARAMETER(tccl_blocks) blocks);
 
+__global__ void tccl_receive_gate(TCCL_PARAMETER(tccl_dev_comm) comm,
+                                  TCCL_PARAMETER(tccl_batch) batch);
+
 __global__ void tccl_exchange(TCCL_PARAMETER(tccl_dev_comm) comm, TCCL_PARAMETER(tccl_batch) batch);
 
 __global__ void tccl_exchange_ll_messages(TCCL_PARAMETER(tccl_dev_comm) comm,

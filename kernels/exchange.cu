@@ -46,7 +46,8 @@ TCCL_INLINE Progress start_progress(const tccl_dev_comm *comm, const tccl_batch_
                                     Assignment assigned) {
   tccl_channel_end end = {message->send, message->peer, assigned.lane};
   if (assigned.only_ll_messages) return {end, 0, message->bytes, true};
-  unsigned lanes = tccl_message_lanes(&comm->layout, message->bytes);
+  end.piece_bytes = tccl_piece_bytes(&comm->layout, message->channel_lanes);
+  unsigned lanes = tccl_message_lanes(message);
   uint64_t share = tccl_round_up(tccl_divide_up(message->bytes, lanes), TCCL_CUT_BYTES);
   uint64_t position = tccl_min(assigned.lane * share, message->bytes);
   return {end, position, tccl_min(position + share, message->bytes), assigned.lane < lanes};
@@ -94,7 +95,7 @@ TCCL_INLINE bool take_piece(const tccl_dev_comm *comm, tccl_cta *cta,
   } else {
     if (!message->send) tccl_consume(slot.seal);
     *piece = {message->buffer + progress.position, slot.data,
-              tccl_min(comm->layout.piece_bytes, progress.limit - progress.position)};
+              tccl_min(progress.end.piece_bytes, progress.limit - progress.position)};
   }
   if (!message->send && progress.end.lane == 0 && is_last_in_slot(progress.end.pieces)) {
     piece->stale = slot.ll_message;
@@ -186,6 +187,13 @@ TCCL_COLD void fail_batch(const tccl_dev_comm *comm, const tccl_batch *batch, As
   if (threadIdx.x == 0) tccl_report(comm, tccl_cta_error(comm, cta));
 }
 
+/* The channels have lost their place, so later batches and the other CTAs must stop too. */
+TCCL_INLINE void stop_batches(const tccl_dev_comm *comm, const tccl_cta *cta) {
+  if (threadIdx.x == 0) {
+    tccl_store_relaxed(&tccl_pad_of(cta, comm->rank)->error, tccl_cta_error(comm, cta));
+  }
+}
+
 TCCL_INLINE void run_batch(const tccl_dev_comm *comm, const tccl_batch *batch, Assignment assigned,
                            Pipeline pipeline) {
   __shared__ tccl_cta cta;
@@ -210,10 +218,7 @@ TCCL_INLINE void run_batch(const tccl_dev_comm *comm, const tccl_batch *batch, A
   run_messages(comm, batch, assigned, &cta, pipeline, progress);
 
   if (cta.error) {
-    /* The channels have lost their place, so later batches and the other CTAs must stop too. */
-    if (threadIdx.x == 0) {
-      tccl_store_relaxed(&tccl_pad_of(&cta, comm->rank)->error, tccl_cta_error(comm, &cta));
-    }
+    stop_batches(comm, &cta);
     fail_batch(comm, batch, assigned, &cta);
     return;
   }
@@ -232,4 +237,24 @@ __global__ void __launch_bounds__(PIPELINE_THREADS, 1)
     tccl_exchange_ll_messages(TCCL_PARAMETER(tccl_dev_comm) comm,
                               TCCL_PARAMETER(tccl_batch) batch) {
   run_batch(&comm, &batch, {blockIdx.x, blockIdx.x + 1, 0, true}, {});
+}
+
+/* Waits ahead of a batch of receives, which would hold an SM for each lane meanwhile, until one of
+ * them has its first piece. An error is left for that batch to find and act on. */
+__global__ void __launch_bounds__(TCCL_MAX_BATCH)
+    tccl_receive_gate(TCCL_PARAMETER(tccl_dev_comm) comm, TCCL_PARAMETER(tccl_batch) batch) {
+  __shared__ tccl_cta cta;
+  tccl_dependent_launch_wait();
+  /* A stopped group may have no workspace any more. */
+  if (!tccl_begin_cta(&comm, &cta, 0, tccl_load_relaxed(&comm.state->stopped) != 0)) return;
+  bool waits = threadIdx.x < batch.count && batch.messages[threadIdx.x].after < 0;
+  tccl_channel_end end = {false, waits ? batch.messages[threadIdx.x].peer : 0U};
+  tccl_wait wait = {};
+  bool ends = false;
+  while (!tccl_sync_any(ends)) {
+    ends =
+        waits && (tccl_channel_ready(&comm, &cta, &end) ||
+                  !tccl_keep_waiting(&comm, &cta, &wait, tccl_awaited_by_message(false, end.peer)));
+  }
+  if (cta.error) stop_batches(&comm, &cta);
 }

@@ -50,6 +50,7 @@ tccl_status tccl_hopper_load(unsigned ranks) {
   TCCL_TRY(load_pulls_and_norms(ranks));
   for (bool combines : {false, true}) TCCL_TRY(load(moe_kernel(combines), TCCL_MOE_PIPELINE_BYTES));
   TCCL_TRY(load((const void *)tccl_gate, 0));
+  TCCL_TRY(load((const void *)tccl_receive_gate, 0));
   TCCL_TRY(load((const void *)tccl_exchange_ll_messages, 0));
   return load((const void *)tccl_exchange, TCCL_MAX_PIPELINE_BYTES);
 }
@@ -167,16 +168,24 @@ static tccl_batch sends_first(const tccl_batch *batch) {
 
 tccl_status tccl_hopper_exchange(const tccl_dev_comm *comm, const tccl_batch *batch, void *stream) {
   uint64_t longest = 0;
+  unsigned lanes = 1;
   bool queues = false;
+  bool sends = false;
   for (unsigned m = 0; m < batch->count; m++) {
     longest = tccl_max(longest, batch->messages[m].bytes);
+    lanes = (unsigned)tccl_max(lanes, tccl_message_lanes(&batch->messages[m]));
     queues |= batch->messages[m].after >= 0;
+    sends |= batch->messages[m].send != 0;
   }
-  if (tccl_is_ll_message(longest) && !queues && batch->count <= comm->layout.channel_lanes) {
+  if (tccl_is_ll_message(longest) && !queues && batch->count <= batch->messages->channel_lanes) {
     tccl_batch ordered = sends_first(batch);
     return start((const void *)tccl_exchange_ll_messages, {batch->count, PIPELINE_THREADS, 0},
                  stream, comm, &ordered);
   }
-  unsigned lanes = tccl_message_lanes(&comm->layout, longest);
+  /* Behind it only a dependent launch will do. A plain one would hold up every stream of its
+   * hardware queue, and with them a send that the peer needs first. */
+  if (!sends && lanes > 1) {
+    TCCL_TRY(start((const void *)tccl_receive_gate, {1, TCCL_MAX_BATCH, 0}, stream, comm, batch));
+  }
   return start((const void *)tccl_exchange, pipeline_grid(comm, lanes), stream, comm, batch);
 }

@@ -76,11 +76,11 @@ TCCL_INLINE void expect_load(uint64_t *arrival, uint32_t bytes, uint32_t arrival
   __syncwarp();
 }
 
-TCCL_INLINE void load_chunks(Pipeline &pipeline, const Span &span) {
+TCCL_INLINE void load_chunks(Pipeline &pipeline, const Span &span, uint32_t slice) {
   bool reduces = span.operation == TCCL_REDUCE_IN_ORDER;
-  unsigned source = reduces ? (lane_index() + span.first_source) % span.sources : 0;
+  unsigned source = reduces ? lane_index() + span.first_source : 0;
+  if (source >= span.sources) source -= span.sources;
   const char *address = address_of(span, source);
-  uint32_t slice = slice_bytes(pipeline, span);
   uint32_t slice_offset = source * slice;
   for_chunks(pipeline, span, slice,
              [&](char *stage, StageBarriers *barriers, uint64_t offset, uint32_t bytes) {
@@ -201,13 +201,14 @@ TCCL_INLINE void store_chunks(Pipeline &pipeline, const Span &span, uint32_t sli
                ptx::bulk_wait_earlier_read();
                vacate_stored_stage(pipeline);
                pipeline.storing = (int)pipeline.stage;
+               if (!span.destinations) vacate_stored_stage(pipeline);
              });
 }
 
 /* For all threads. */
 TCCL_INLINE void pass_through_pipeline(Pipeline &pipeline, const Span &span) {
   if (warp_index() == LOADING_WARP) {
-    load_chunks(pipeline, span);
+    load_chunks(pipeline, span, slice_bytes(pipeline, span));
   } else if (warp_index() == STORING_WARP) {
     store_chunks(pipeline, span, slice_bytes(pipeline, span));
   } else if (span.operation == TCCL_REDUCE_IN_ORDER) {

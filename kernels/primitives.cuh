@@ -45,6 +45,7 @@ TCCL_INLINE void tccl_dependent_launch_trigger_once_served() {
 }
 
 TCCL_INLINE uint64_t tccl_load_relaxed(const uint64_t *word) { return ptx::load_relaxed(word); }
+TCCL_INLINE uint64_t tccl_load_guarded(const uint64_t *word) { return *word; }
 TCCL_INLINE void tccl_store_relaxed(uint64_t *word, uint64_t value) {
   ptx::store_relaxed(word, value);
 }

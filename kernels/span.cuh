@@ -26,7 +26,8 @@ struct Span {
   uint64_t bytes;
   unsigned sources, destinations;
   tccl_operation operation;
-  unsigned first_source; /* to be loaded; the order of the reduce does not depend on it */
+  unsigned first_source; /* to be loaded, up to `sources`; the order of the reduce does not depend
+                            on it */
   tccl_arithmetic arithmetic;
   const double *factors;
 };

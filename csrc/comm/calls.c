@@ -20,7 +20,10 @@ static tccl_status run(tccl_group *group, tccl_engine_kind kind, const tccl_call
   }
   tccl_status status = TCCL_OK;
   for (size_t c = 0; !status && c < count; c++) {
-    status = tccl_make_request(tccl_member_of(group), &calls[c], &requests[c]);
+    /* One rank's list would keep it from coalescing what the others do. */
+    status = count > 1 && calls[c].lists
+                 ? tccl_error(TCCL_BAD_ARGUMENT, "lists do not go in a batch of several calls")
+                 : tccl_make_request(tccl_member_of(group), &calls[c], &requests[c]);
   }
   size_t joined = status ? 0 : count;
   if (joined > 1) status = tccl_coalesce(tccl_member_of(group), requests, &joined);

@@ -13,7 +13,8 @@
 typedef struct claim {
   tccl_signature signature;
   tccl_blocks blocks;
-  tccl_range input, output;
+  tccl_range ranges[2][TCCL_MAX_RANKS]; /* by tccl_buffer: one, or one for each block of a list */
+  unsigned count;                       /* of those in use */
 } claim;
 
 static tccl_status claim_of(tccl_group *group, int device, const tccl_call *call, claim *own) {
@@ -23,10 +24,27 @@ static tccl_status claim_of(tccl_group *group, int device, const tccl_call *call
   TCCL_REQUIRE(!tccl_make_request(member, call, &request), "rank %u: %s", member->rank,
                tccl_last_error());
   const tccl_launch *launch = &request.launch;
-  *own = (claim){launch->signature, request.blocks,
-                 tccl_range_at(launch->buffers[TCCL_INPUT], request.buffer_bytes[TCCL_INPUT]),
-                 tccl_range_at(launch->buffers[TCCL_OUTPUT], request.buffer_bytes[TCCL_OUTPUT])};
+  *own = (claim){launch->signature, request.blocks};
+  for (unsigned b = TCCL_INPUT; b <= TCCL_OUTPUT; b++) {
+    own->ranges[b][0] = tccl_range_at(launch->buffers[b], request.buffer_bytes[b]);
+    for (unsigned r = 0; request.lists[b].used && r < member->ranks; r++) {
+      own->ranges[b][r] = tccl_range_at(launch->buffers[b] + request.lists[b].offsets[r],
+                                        tccl_blocks_of(&request.shape, b)[r]);
+    }
+  }
+  own->count =
+      request.lists[TCCL_INPUT].used || request.lists[TCCL_OUTPUT].used ? member->ranks : 1;
   return TCCL_OK;
+}
+
+static bool writes_into(const claim *writer, const claim *other) {
+  bool found = false;
+  for (unsigned w = 0; w < writer->count; w++) {
+    for (unsigned r = 0; r < 2 * other->count; r++) {
+      found |= tccl_overlap(writer->ranges[TCCL_OUTPUT][w], other->ranges[r % 2][r / 2]);
+    }
+  }
+  return found;
 }
 
 static tccl_status check_pair(const claim *claims, unsigned a, unsigned b) {
@@ -42,8 +60,7 @@ static tccl_status check_pair(const claim *claims, unsigned a, unsigned b) {
   TCCL_REQUIRE(sent == expected,
                "rank %u sends %" PRIu64 " bytes to rank %u, which expects %" PRIu64, a, sent, b,
                expected);
-  TCCL_REQUIRE(!tccl_overlap(claims[a].output, claims[b].output) &&
-                   !tccl_overlap(claims[a].output, claims[b].input),
+  TCCL_REQUIRE(!writes_into(&claims[a], &claims[b]),
                "the output of rank %u must not overlap a buffer of rank %u", a, b);
   return TCCL_OK;
 }

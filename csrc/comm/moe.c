@@ -8,8 +8,9 @@
 /* A batch's words are counted in 32 bits, and a signature holds the scales' bytes. */
 enum { MAX_ROW_BYTES = 4 << 20, MAX_SCALE_BYTES = 512 << 10 };
 
-/* Rows of up to 16 KiB are copied in one chunk. A sum divides a stage among its terms. */
-enum { COPY_STAGES = 12, SUM_STAGES = 6 };
+/* Rows of up to 16 KiB are copied in one chunk. A sum divides a stage among its terms, and
+ * pays more for each chunk than for its bytes. */
+enum { COPY_STAGES = 12, SUM_STAGES = 3 };
 
 static tccl_status check_range(const char *name, uint64_t value, uint64_t least, uint64_t most) {
   TCCL_REQUIRE(least <= value && value <= most,

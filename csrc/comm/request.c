@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "comm/buffers.h"
 #include "comm/extras.h"
-#include "memory/registry.h"
 
 /* Offsets have TCCL_OFFSET_BITS, and sums over the ranks must fit them. */
 #define MAX_BLOCK_BYTES (1ULL << 43)
@@ -36,10 +36,15 @@ static tccl_status check_kind(const tccl_member *member, const tccl_call *call) 
                    (call->dtype == TCCL_BFLOAT16 || call->dtype == TCCL_FLOAT16);
   TCCL_REQUIRE(can_widen || !(call->flags & TCCL_CALL_WIDEN),
                "TCCL_CALL_WIDEN goes with a reduce_scatter of bfloat16 or float16 without pacing");
+  const tccl_collective_traits *traits = tccl_collective_of(call->collective);
+  const tccl_lists *lists = call->lists;
+  TCCL_REQUIRE(!lists || (!call->pacing && (!lists->inputs || traits->input == TCCL_ALL_BLOCKS) &&
+                          (!lists->outputs || traits->output == TCCL_ALL_BLOCKS)),
+               "a list stands for a buffer of all ranks' blocks, in a call without pacing");
   bool private_counts = call->collective == TCCL_ALL_TO_ALL && call->counts;
   TCCL_REQUIRE(private_counts == (call->send_counts != NULL),
                "send_counts goes with the counts of an all_to_all, and with nothing else");
-  return tccl_collective_of(call->collective)->reduces ? check_reduction(call) : TCCL_OK;
+  return traits->reduces ? check_reduction(call) : TCCL_OK;
 }
 
 static tccl_status to_bytes(const tccl_call *call, uint64_t count, uint64_t *bytes) {
@@ -93,47 +98,12 @@ static tccl_status measure(const tccl_member *member, const tccl_call *call, tcc
   return TCCL_OK;
 }
 
-/* A buffer as this rank uses it. */
-typedef struct buffer {
-  tccl_range range;
-  uint64_t own_block; /* its address */
-} buffer;
-
-static buffer buffer_of(const tccl_shape *shape, const tccl_call *call, tccl_buffer which) {
-  const tccl_collective_traits *traits = tccl_collective_of(shape->collective);
-  bool input = which == TCCL_INPUT;
-  bool on_root = input ? traits->input_on_root : traits->output_on_root;
-  tccl_extent extent = input ? traits->input : traits->output;
-  if (extent == TCCL_NOTHING || (on_root && shape->rank != shape->root)) return (buffer){{0, 0}, 0};
-
-  const void *address = input ? call->input : call->output;
-  if (extent != TCCL_ALL_BLOCKS) {
-    uint64_t bytes = extent == TCCL_WHOLE ? shape->bytes : shape->blocks[shape->rank];
-    if (shape->form & TCCL_WIDENING) bytes *= 2;
-    return (buffer){tccl_range_at(address, bytes), (uintptr_t)address};
-  }
-  const uint64_t *blocks =
-      input && shape->collective == TCCL_ALL_TO_ALL ? shape->send_blocks : shape->blocks;
-  return (buffer){tccl_range_at(address, tccl_block_offset(blocks, shape->ranks)),
-                  (uintptr_t)address + tccl_block_offset(blocks, shape->rank)};
-}
-
-static bool is_in_place(const tccl_shape *shape, buffer input, buffer output) {
-  return shape->collective != TCCL_ALL_TO_ALL && !(shape->form & TCCL_WIDENING) &&
-         input.own_block == output.own_block && tccl_overlap(input.range, output.range);
-}
-
-static bool overlaps(const tccl_shape *shape, buffer input, buffer output) {
-  return tccl_overlap(input.range, output.range) && !is_in_place(shape, input, output);
-}
-
 bool tccl_buffers_overlap(const tccl_member *member, const tccl_call *call) {
   tccl_shape shape;
   if (member->ranks > TCCL_MAX_RANKS || check_kind(member, call) || measure(member, call, &shape)) {
     return false;
   }
-  return overlaps(&shape, buffer_of(&shape, call, TCCL_INPUT),
-                  buffer_of(&shape, call, TCCL_OUTPUT));
+  return tccl_buffers_collide(&shape, call);
 }
 
 static tccl_signature signature_of(const tccl_shape *shape, const tccl_call *call) {
@@ -157,50 +127,23 @@ static tccl_signature signature_of(const tccl_shape *shape, const tccl_call *cal
   return signature;
 }
 
-/* An input that lies in place in the output is only sent, unless the collective reduces. */
-static void mark_poisoned(const tccl_shape *shape, tccl_range input, tccl_range output,
-                          tccl_range *poisoned) {
-  bool keeps_input = shape->in_place && !tccl_collective_of(shape->collective)->reduces;
-  uint64_t bytes = output.end - output.begin;
-  poisoned[0].end = keeps_input ? tccl_max(input.begin, output.begin) - output.begin : bytes;
-  if (keeps_input) poisoned[1] = (tccl_range){input.end - output.begin, bytes};
-}
-
 tccl_status tccl_make_request(const tccl_member *member, const tccl_call *call,
                               tccl_request *request) {
   tccl_shape *shape = &request->shape;
   TCCL_TRY(check_kind(member, call));
   TCCL_TRY(measure(member, call, shape));
-  buffer input = buffer_of(shape, call, TCCL_INPUT);
-  buffer output = buffer_of(shape, call, TCCL_OUTPUT);
-  TCCL_TRY(tccl_check_buffer(call, "input", input.range));
-  TCCL_TRY(tccl_check_buffer(call, "output", output.range));
-  TCCL_REQUIRE(!(shape->form & TCCL_WIDENING) || output.range.begin % sizeof(float) == 0,
-               "a widened output must be aligned to its elements' 4 bytes");
-  TCCL_REQUIRE(!overlaps(shape, input, output),
-               "input and output must be disjoint or exactly in place");
-  shape->in_place = is_in_place(shape, input, output);
-
-  uint64_t *bytes = request->buffer_bytes;
-  bytes[TCCL_INPUT] = input.range.end - input.range.begin;
-  bytes[TCCL_OUTPUT] = output.range.end - output.range.begin;
   tccl_signature signature = signature_of(shape, call);
   bool scales = signature.op == TCCL_PREMUL_SUM;
-  request->launch = (tccl_launch){
-      .signature = signature,
-      .buffers = {(char *)(uintptr_t)input.range.begin, (char *)(uintptr_t)output.range.begin},
-      .arithmetic = tccl_arithmetic_of(signature.dtype, signature.op),
-      .factor = scales ? call->factor : 0,
-      .factor_at = scales ? call->factor_at : NULL,
-      .input_bytes = bytes[TCCL_INPUT],
-      .counted_bytes = tccl_max(bytes[TCCL_INPUT], bytes[TCCL_OUTPUT])};
-  if (tccl_has_nan(call->dtype)) {
-    mark_poisoned(shape, input.range, output.range, request->launch.poisoned);
-  }
+  request->launch = (tccl_launch){.signature = signature,
+                                  .arithmetic = tccl_arithmetic_of(signature.dtype, signature.op),
+                                  .factor = scales ? call->factor : 0,
+                                  .factor_at = scales ? call->factor_at : NULL};
+  TCCL_TRY(tccl_add_buffers(call, request));
   TCCL_TRY(tccl_add_extras(member, call, request));
   request->blocks = (tccl_blocks){0};
   for (unsigned r = 0; shape->private_counts && r < shape->ranks; r++) {
-    request->blocks.send_offsets[r] = tccl_block_offset(shape->send_blocks, r);
+    bool listed = request->lists[TCCL_INPUT].used;
+    request->blocks.send_offsets[r] = listed ? 0 : tccl_block_offset(shape->send_blocks, r);
     request->blocks.send_bytes[r] = shape->send_blocks[r];
     request->blocks.receive_bytes[r] = shape->blocks[r];
   }

@@ -6,6 +6,7 @@
 
 typedef struct tccl_channel_end {
   unsigned send, peer, lane;
+  uint32_t piece_bytes;
   /* As tccl_channel_ready found them: */
   uint64_t pieces;     /* its cursor */
   uint64_t sent_bytes; /* for a receiver, the size of the message that the next piece is from */
@@ -53,12 +54,12 @@ TCCL_INLINE tccl_slot tccl_next_slot(const tccl_dev_comm *comm, const tccl_cta *
   unsigned sender = end.send ? comm->rank : end.peer;
   unsigned receiver = end.send ? end.peer : comm->rank;
   unsigned turn = (unsigned)(end.pieces % TCCL_CHANNEL_SLOTS);
-  uint64_t lane = (uint64_t)sender * comm->layout.channel_lanes + end.lane;
+  uint32_t offset = sender * comm->layout.channel_bytes +
+                    (end.lane * TCCL_CHANNEL_SLOTS + turn) * end.piece_bytes;
   tccl_signal_pad *pad = tccl_pad_of(cta, receiver);
   tccl_slot slot = {&pad->seals[sender][end.lane][turn], &pad->message_tags[sender][turn],
                     /* NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): no group is empty. */
-                    cta->workspaces[receiver] + comm->layout.channels_offset +
-                        (lane * TCCL_CHANNEL_SLOTS + turn) * comm->layout.piece_bytes,
+                    cta->workspaces[receiver] + comm->layout.channels_offset + offset,
                     cta->workspaces[receiver] + tccl_ll_message_offset(comm->ranks, sender, turn)};
   return slot;
 }

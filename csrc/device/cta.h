@@ -8,6 +8,7 @@
  *   TCCL_FOR_OWN_RANKS                      loops over some of those
  *   tccl_{load,store}_{relaxed,pair_if}     unordered, but visible to every rank
  *   tccl_publish, tccl_consume              the only way to write and read a flag that guards data
+ *   tccl_load_guarded                       of a word behind a consumed flag, which may be cached
  *   tccl_{fence,publish}_earlier            publish in two steps, for what earlier launches wrote
  *   tccl_publish_reads                      publish, where the flag guards only against overwriting
  *   tccl_{store,load}_result_if             a pair that tells its reader what was read to make it
@@ -46,6 +47,10 @@ typedef struct tccl_cta {
 
 TCCL_INLINE tccl_signal_pad *tccl_pad_of(const tccl_cta *cta, unsigned rank) {
   return (tccl_signal_pad *)cta->workspaces[rank];
+}
+
+TCCL_INLINE uint64_t tccl_grant_of(const tccl_dev_comm *comm, tccl_location location) {
+  return tccl_load_relaxed(&comm->segments->granted[location.slot % TCCL_MAX_SEGMENTS]);
 }
 
 /* A thread for odd loads, in neither of the warps that talk to ranks. */

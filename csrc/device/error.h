@@ -7,7 +7,9 @@
 #define TCCL_DEATH_GRACE_NS 300000000U
 /* How long a report of a mismatch waits for the ranks that have not announced yet. */
 #define TCCL_STRAGGLER_GRACE_NS 200000000U
-/* How long a store may be in flight, many times over. See tccl_run_pull. */
+/* How long a store may be in flight, many times over. A failed call waits that long for those that
+ * no call pays a fence for: a pull's entry, and the results of CTAs that have left, which must not
+ * land on the NaNs. */
 #define TCCL_UNFENCED_GRACE_NS 1000000U
 /* A peer that is inside a call ends it without anybody's help, so only a fault reaches this. */
 #define TCCL_STOPPING_LIMIT_NS 60000000000U
@@ -32,8 +34,10 @@ TCCL_COLD void tccl_poison(char *buffer, tccl_range range) {
 }
 
 TCCL_COLD void tccl_poison_output(const tccl_launch *launch) {
-  tccl_poison(launch->buffers[TCCL_OUTPUT], launch->poisoned[0]);
-  tccl_poison(launch->buffers[TCCL_OUTPUT], launch->poisoned[1]);
+  TCCL_ROLLED
+  for (unsigned part = 0; part < TCCL_MAX_RANKS; part++) {
+    tccl_poison(launch->buffers[TCCL_OUTPUT], launch->poisoned[part]);
+  }
 }
 
 /* For one thread. The first error stands. */
@@ -54,11 +58,8 @@ TCCL_COLD bool tccl_is_outside(const tccl_signal_pad *own, uint64_t epoch, unsig
 /* The allocator may hand this rank's buffers on as soon as the call ends, so no peer may be left
  * that can still touch them. A peer writes `entered` and then reads the error; this rank has
  * written the error and now reads `entered`. So the peer stays out, or is waited for. */
-TCCL_COLD void tccl_await_stopped_peers(const tccl_dev_comm *comm, const tccl_cta *cta,
-                                        uint32_t grace_ns) {
+TCCL_COLD void tccl_await_stopped_peers(const tccl_dev_comm *comm, const tccl_cta *cta) {
   tccl_signal_pad *own = tccl_pad_of(cta, comm->rank);
-  tccl_fence(); /* the error's stores before the loads of `entered` */
-  for (tccl_wait grace = TCCL_ZEROS; tccl_waited_ns(&grace) < grace_ns;) continue;
   uint32_t inside = tccl_first_warp_peers(comm);
   tccl_wait wait = TCCL_ZEROS;
   uint64_t limit_ns = TCCL_STOPPING_LIMIT_NS;
@@ -106,8 +107,9 @@ TCCL_COLD void tccl_end_in_failure(const tccl_launch *launch, tccl_cta *cta, uin
   bool reachable = !tccl_is_ll(launch->signature.algorithm) &&
                    launch->locations[TCCL_INPUT].slot != TCCL_UNSHARED_SLOT &&
                    launch->locations[TCCL_OUTPUT].slot != TCCL_UNSHARED_SLOT;
-  bool unfenced = launch->signature.algorithm == TCCL_ALGORITHM_PULL;
-  if (reachable) tccl_await_stopped_peers(comm, cta, unfenced ? TCCL_UNFENCED_GRACE_NS : 0);
+  tccl_fence(); /* the error's stores before the loads of `entered` */
+  for (tccl_wait grace = TCCL_ZEROS; tccl_waited_ns(&grace) < TCCL_UNFENCED_GRACE_NS;) continue;
+  if (reachable) tccl_await_stopped_peers(comm, cta);
   tccl_copy_announcements(comm, cta, error);
   tccl_sync();
   tccl_poison_output(launch);

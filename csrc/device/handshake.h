@@ -54,21 +54,39 @@ TCCL_COLD void tccl_clear_idle_ll_buffers(const tccl_dev_comm *comm, const tccl_
   tccl_sync();
 }
 
+TCCL_COLD bool tccl_blocks_are_granted(const tccl_launch *launch) {
+  bool stand = true;
+  TCCL_FOR_FIRST_RANKS(rank, TCCL_MAX_RANKS) {
+    tccl_location location = launch->block_locations[rank];
+    stand &= tccl_stands(location, tccl_grant_of(&launch->comm, location));
+  }
+  return stand;
+}
+
 /* For one thread: a grant may arrive at any moment, and every rank must hear the same. */
 TCCL_INLINE void tccl_look_up_grants(const tccl_launch *launch, tccl_cta *cta) {
   uint64_t granted[2];
   TCCL_UNROLL
   for (unsigned buffer = TCCL_INPUT; buffer <= TCCL_OUTPUT; buffer++) {
-    uint32_t slot = launch->locations[buffer].slot % TCCL_MAX_SEGMENTS;
-    granted[buffer] = tccl_load_relaxed(&launch->comm.segments->granted[slot]);
+    granted[buffer] = tccl_grant_of(&launch->comm, launch->locations[buffer]);
   }
   TCCL_UNROLL
   for (unsigned buffer = TCCL_INPUT; buffer <= TCCL_OUTPUT; buffer++) {
     tccl_location location = launch->locations[buffer];
-    bool stands = location.slot == TCCL_PLAIN_SLOT || granted[buffer] == location.generation;
-    uint64_t slot = stands ? location.slot : TCCL_UNSHARED_SLOT;
-    cta->own_buffers[buffer] = slot << TCCL_OFFSET_BITS | location.offset;
+    if (!tccl_stands(location, granted[buffer])) location.slot = TCCL_UNSHARED_SLOT;
+    cta->own_buffers[buffer] = tccl_place_of(location);
   }
+  if (launch->listed && !tccl_blocks_are_granted(launch)) {
+    cta->own_buffers[launch->listed == 1U << TCCL_INPUT ? TCCL_INPUT : TCCL_OUTPUT] =
+        TCCL_UNSHARED_PLACE;
+  }
+}
+
+TCCL_INLINE uint64_t tccl_place_for(const tccl_launch *launch, const tccl_cta *cta,
+                                    tccl_buffer buffer, unsigned rank) {
+  uint64_t whole = cta->own_buffers[buffer];
+  if (!(launch->listed >> buffer & 1) || whole >= TCCL_UNSHARED_PLACE) return whole;
+  return tccl_place_of(launch->block_locations[rank]);
 }
 
 /* An LL call's announcement guards no data. Only a bulk call needs `blocks`. */
@@ -82,8 +100,9 @@ TCCL_INLINE void tccl_announce(const tccl_launch *launch, tccl_algorithm algorit
     if (algorithm != TCCL_ALGORITHM_PULL)
       announcement.factor = launch->factor_at ? *launch->factor_at : launch->factor;
     if (locates) {
-      announcement.buffers[TCCL_INPUT] = cta->own_buffers[TCCL_INPUT];
-      announcement.buffers[TCCL_OUTPUT] = cta->own_buffers[TCCL_OUTPUT];
+      announcement.buffers[TCCL_INPUT] = tccl_place_for(launch, cta, TCCL_INPUT, rank);
+      announcement.buffers[TCCL_OUTPUT] = tccl_place_for(launch, cta, TCCL_OUTPUT, rank);
+      announcement.listed = launch->listed;
       announcement.rounds = launch->staged_rounds;
     }
     if (tccl_is_bulk(algorithm)) {
@@ -179,8 +198,8 @@ TCCL_INLINE void tccl_locate_buffers(const tccl_launch *launch, tccl_algorithm a
     unshared |= slot == TCCL_UNSHARED_SLOT;
   }
   tccl_consume(words);
-  if (!pulls) cta->rounds[rank] = (uint32_t)announcement->rounds;
-  if (unshared || (pulls && (uint32_t)announcement->rounds)) {
+  if (!pulls) cta->rounds[rank] = announcement->rounds;
+  if (unshared || (pulls && announcement->rounds)) {
     if (unshared) tccl_or(&cta->unshared, tccl_rank_bit(rank));
     tccl_or(&cta->copying, tccl_rank_bit(rank));
   }
@@ -188,8 +207,9 @@ TCCL_INLINE void tccl_locate_buffers(const tccl_launch *launch, tccl_algorithm a
   for (unsigned buffer = TCCL_INPUT; buffer <= TCCL_OUTPUT; buffer++) {
     if (pulls && buffer == TCCL_OUTPUT) continue;
     uint64_t address = bases[buffer] + (announcement->buffers[buffer] & TCCL_OFFSET_MASK);
-    cta->buffers[rank][buffer] =
-        rank == launch->comm.rank ? launch->buffers[buffer] : (char *)(uintptr_t)address;
+    if (announcement->listed >> buffer & 1) address -= launch->block_offset;
+    uint64_t own = (uintptr_t)launch->buffers[buffer] + (pulls ? launch->own_shift : 0);
+    cta->buffers[rank][buffer] = (char *)(uintptr_t)(rank == launch->comm.rank ? own : address);
   }
 }
 

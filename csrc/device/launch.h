@@ -26,6 +26,18 @@ typedef struct tccl_location {
   uint64_t offset;
 } tccl_location;
 
+/* A location as peers are told it. */
+TCCL_PURE uint64_t tccl_place_of(tccl_location location) {
+  return (uint64_t)location.slot << TCCL_OFFSET_BITS | location.offset;
+}
+
+#define TCCL_UNSHARED_PLACE ((uint64_t)TCCL_UNSHARED_SLOT << TCCL_OFFSET_BITS)
+
+/* Whether peers may use it, under its slot's grant. One that is unshared stays so either way. */
+TCCL_PURE bool tccl_stands(tccl_location location, uint64_t granted) {
+  return location.slot == TCCL_PLAIN_SLOT || granted == location.generation;
+}
+
 typedef struct tccl_range {
   uint64_t begin, end;
 } tccl_range;
@@ -44,7 +56,13 @@ typedef struct tccl_launch {
   uint32_t staged_rounds;
   bool poisons_parts; /* of a coalesced call, in place of `poisoned` */
   tccl_location locations[2];
-  tccl_range poisoned[2]; /* the parts of the output that become NaN on a failure */
+  /* A buffer whose blocks lie apart begins at the lowest. Peers reach at most one such, and each
+   * only its own block. */
+  uint32_t listed;       /* that buffer's bit, or 0 */
+  uint64_t block_offset; /* of this rank's block, as its plan has it in a peer's buffer */
+  uint64_t own_shift;    /* from there to where it lies in its own input */
+  tccl_location block_locations[TCCL_MAX_RANKS];
+  tccl_range poisoned[TCCL_MAX_RANKS]; /* the parts of the output that become NaN on a failure */
 } tccl_launch;
 
 /* Whether peers cannot pull from this rank's input, even if it is shared. It then copies that to
@@ -52,7 +70,8 @@ typedef struct tccl_launch {
 TCCL_PURE bool tccl_pull_copies(const tccl_launch *launch, const tccl_pull_program *program) {
   bool overwrites = program->in_place && program->form == TCCL_PULL_SUM &&
                     launch->signature.collective == TCCL_ALL_REDUCE;
-  return overwrites || (uintptr_t)launch->buffers[TCCL_INPUT] % TCCL_VECTOR_BYTES;
+  return overwrites ||
+         ((uintptr_t)launch->buffers[TCCL_INPUT] | program->skews[TCCL_INPUT]) % TCCL_VECTOR_BYTES;
 }
 
 /* Private counts, by peer. All zero for any other call. */
@@ -143,6 +162,7 @@ typedef struct tccl_batch_message {
   uint64_t bytes;
   uint8_t send, peer;
   int16_t after; /* the message before it on its channel, or -1 */
+  uint8_t channel_lanes;
 } tccl_batch_message;
 
 typedef struct tccl_batch {
@@ -154,8 +174,8 @@ TCCL_PURE bool tccl_is_ll_message(uint64_t bytes) { return bytes <= TCCL_LL_MESS
 
 /* Sender and receiver split a message over lanes by its size alone, whatever their batches hold.
  * An LL message takes the first lane. */
-TCCL_PURE unsigned tccl_message_lanes(const tccl_layout *layout, uint64_t bytes) {
+TCCL_PURE unsigned tccl_message_lanes(const tccl_batch_message *message) {
   const uint64_t least_lane_bytes = 32 << 10;
-  if (tccl_is_ll_message(bytes)) return 1;
-  return (unsigned)tccl_min(bytes / least_lane_bytes, layout->channel_lanes);
+  if (tccl_is_ll_message(message->bytes)) return 1;
+  return (unsigned)tccl_min(message->bytes / least_lane_bytes, message->channel_lanes);
 }

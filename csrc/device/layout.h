@@ -9,7 +9,8 @@
 
 enum {
   TCCL_MAX_SEGMENTS = 4096,
-  TCCL_CHANNEL_LANES = 8,
+  TCCL_CHANNEL_LANES = 64,
+  TCCL_PIECE_BYTES = 512 << 10, /* the most that a lane's slot holds */
   TCCL_CHANNEL_SLOTS = 2,
   TCCL_LL_SLOT_BYTES = 2 * TCCL_LL_BYTES, /* half of it is tags */
   TCCL_LL_MESSAGE_BYTES = 128 << 10,      /* the longest message that travels as LL packets */
@@ -60,7 +61,8 @@ typedef struct tccl_announcement {
   double factor;
   uint64_t buffers[2];  /* by tccl_buffer */
   uint64_t block_bytes; /* private counts: what the sender has for the reader */
-  uint64_t rounds;      /* that the sender's staged program needs; see also tccl_pull_copies */
+  uint32_t rounds;      /* that the sender's staged program needs; see also tccl_pull_copies */
+  uint32_t listed;      /* as in its launch: that buffer's place is of the reader's block */
 } tccl_announcement;
 
 static_assert(sizeof(tccl_announcement) == TCCL_ANNOUNCEMENT_WORDS * sizeof(uint32_t),
@@ -107,7 +109,7 @@ typedef struct tccl_signal_pad {
 /* A workspace is the signal pad, two sets of LL buffers, slots for LL messages, two Lamport
  * buffers, staging, and a channel from each rank. All before the staging starts as zeros. */
 typedef struct tccl_layout {
-  uint32_t staging_offset, channel_lanes, piece_bytes;
+  uint32_t staging_offset, channel_bytes;
   uint64_t channels_offset, bytes;
 } tccl_layout;
 
@@ -124,16 +126,19 @@ TCCL_PURE uint32_t tccl_lamport_offset(unsigned ranks, unsigned parity) {
   return tccl_ll_message_offset(ranks, ranks, 0) + parity * TCCL_LAMPORT_BYTES;
 }
 
-TCCL_PURE tccl_layout tccl_lay_out(unsigned ranks, uint64_t staging_bytes, unsigned channel_lanes,
-                                   uint32_t piece_bytes) {
+TCCL_PURE tccl_layout tccl_lay_out(unsigned ranks, uint64_t staging_bytes, uint32_t channel_bytes) {
   tccl_layout layout;
   layout.staging_offset = tccl_lamport_offset(ranks, 2);
-  layout.channel_lanes = channel_lanes;
-  layout.piece_bytes = piece_bytes;
+  layout.channel_bytes = channel_bytes;
   layout.channels_offset = layout.staging_offset + staging_bytes;
-  layout.bytes =
-      layout.channels_offset + (uint64_t)piece_bytes * TCCL_CHANNEL_SLOTS * channel_lanes * ranks;
+  layout.bytes = layout.channels_offset + (uint64_t)channel_bytes * ranks;
   return layout;
+}
+
+/* Of each slot, in a channel that has that many lanes. */
+TCCL_PURE uint32_t tccl_piece_bytes(const tccl_layout *layout, unsigned lanes) {
+  uint32_t most = layout->channel_bytes / (lanes * TCCL_CHANNEL_SLOTS);
+  return (uint32_t)tccl_round_down(tccl_min(most, TCCL_PIECE_BYTES), TCCL_CUT_BYTES);
 }
 
 /* X(NAME, name), as the statistics count calls. The channels come last. */

@@ -41,7 +41,8 @@ typedef struct tccl_row_move {
   const tccl_row_bases *bases;
   uint32_t row_bytes;
   bool sums;
-  tccl_dtype dtype; /* of a sum */
+  tccl_dtype dtype;    /* of a sum */
+  unsigned most_terms; /* likewise */
 } tccl_row_move;
 
 TCCL_INLINE char *tccl_row_at(const tccl_row_move *move, char *const *bases, int32_t place) {

@@ -122,8 +122,12 @@ TCCL_INLINE tccl_row_transfer tccl_transfer_of(const tccl_moe_view *view, int32_
 /* For all threads, between two barriers: starts the batch's transfers, which may outlast the call.
  */
 TCCL_INLINE void tccl_move_rows(const tccl_moe_view *view, uint32_t row_bytes, bool sums) {
-  tccl_row_move move = {&view->shared->batch, &view->shared->rows, row_bytes, sums,
-                        (tccl_dtype)view->launch->signature.dtype};
+  tccl_row_move move = {&view->shared->batch,
+                        &view->shared->rows,
+                        row_bytes,
+                        sums,
+                        (tccl_dtype)view->launch->signature.dtype,
+                        view->job->top_k};
   if (tccl_suits_tma(&move, view->launch->comm.ranks)) {
     tccl_move_aligned_rows(view->pipeline, &move);
   } else {

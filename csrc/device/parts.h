@@ -30,7 +30,7 @@ TCCL_INLINE char *tccl_places_in(const tccl_dev_comm *comm, const tccl_cta *cta,
 TCCL_INLINE char *tccl_part_address(const tccl_part *part, tccl_region region) {
   const char *table = part->places + (size_t)region.rank * TCCL_LL_SLOT_BYTES;
   uint64_t place = ((const tccl_places *)table)->buffers[part->index][region.buffer];
-  uint64_t base = tccl_load_relaxed(&part->segments->bases[region.rank][place >> TCCL_OFFSET_BITS]);
+  uint64_t base = tccl_load_guarded(&part->segments->bases[region.rank][place >> TCCL_OFFSET_BITS]);
   uint64_t block = (uint64_t)region.offset / part->block_bytes;
   return (char *)(uintptr_t)(base + (place & TCCL_OFFSET_MASK) + block * part->bytes);
 }
@@ -44,11 +44,9 @@ TCCL_INLINE void tccl_send_places(const tccl_dev_comm *comm, const tccl_parts *p
   for (unsigned at = tccl_thread(); at < 2 * parts->count; at += tccl_threads()) {
     tccl_location location = parts->locations[at / 2][at % 2];
     uint64_t own = (uintptr_t)parts->buffers[at / 2][at % 2];
-    uint64_t granted =
-        tccl_load_relaxed(&comm->segments->granted[location.slot % TCCL_MAX_SEGMENTS]);
-    bool stands = location.slot == TCCL_PLAIN_SLOT ||
-                  (location.slot != TCCL_UNSHARED_SLOT && granted == location.generation);
-    uint64_t place = stands ? (uint64_t)location.slot << TCCL_OFFSET_BITS | location.offset : 0;
+    bool stands =
+        location.slot != TCCL_UNSHARED_SLOT && tccl_stands(location, tccl_grant_of(comm, location));
+    uint64_t place = stands ? tccl_place_of(location) : 0;
     unshared |= !stands;
     TCCL_ROLLED
     for (unsigned rank = 0; rank < comm->ranks; rank++) {

@@ -44,9 +44,9 @@ TCCL_COLD bool tccl_stage_inputs(const tccl_launch *launch, const tccl_pull_prog
   const tccl_dev_comm *comm = &launch->comm;
   unsigned blocks = cta->copying & tccl_rank_bit(comm->rank) ? program->input_blocks : 0;
   TCCL_ROLLED
-  for (uint32_t at = 0; blocks; blocks--, at += program->bytes) {
-    tccl_copy_range(tccl_staging_of(comm, cta, comm->rank), launch->buffers[TCCL_INPUT], at + begin,
-                    at + end);
+  for (unsigned block = 0; block < blocks; block++) {
+    tccl_copy_range(tccl_staging_of(comm, cta, comm->rank) + (size_t)block * program->bytes,
+                    launch->buffers[TCCL_INPUT] + program->offsets[TCCL_INPUT][block], begin, end);
   }
   TCCL_FOR_OWN_RANKS(rank, cta->copying & tccl_first_warp_ranks(comm->ranks)) {
     cta->buffers[rank][TCCL_INPUT] = tccl_staging_of(comm, cta, rank);
@@ -60,8 +60,8 @@ TCCL_COLD void tccl_unstage_output(const tccl_launch *launch, const tccl_pull_pr
   unsigned blocks = program->form == TCCL_PULL_GATHER ? launch->comm.ranks : 1;
   tccl_sync();
   TCCL_ROLLED
-  for (uint32_t at = 0; blocks; blocks--, at += program->bytes) {
-    tccl_copy_range(launch->buffers[TCCL_OUTPUT], tccl_staged_output(launch, cta), at + begin,
-                    at + end);
+  for (unsigned block = 0; block < blocks; block++) {
+    tccl_copy_range(launch->buffers[TCCL_OUTPUT] + program->offsets[TCCL_OUTPUT][block],
+                    tccl_staged_output(launch, cta) + (size_t)block * program->bytes, begin, end);
   }
 }

@@ -19,6 +19,7 @@ typedef struct cached_schedule {
 typedef struct tccl_schedules {
   tccl_plans plans;
   cached_schedule entries[CACHED_SCHEDULES], moe;
+  tccl_schedule listed;
 } tccl_schedules;
 
 tccl_status tccl_engine_create(tccl_engine_kind kind, const tccl_engine_ops *ops, size_t bytes,
@@ -43,17 +44,17 @@ tccl_status tccl_engine_create(tccl_engine_kind kind, const tccl_engine_ops *ops
 }
 
 tccl_status tccl_engine_configure(tccl_engine *engine, const tccl_driver *driver, int device,
-                                  unsigned lanes, uint32_t piece_bytes) {
+                                  uint32_t channel_bytes) {
   const tccl_engine_config *config = &engine->config;
   unsigned ranks = config->bootstrap->ranks;
   engine->memory.driver = driver;
   engine->memory.device = device;
-  engine->comm = (tccl_dev_comm){
-      .rank = config->bootstrap->rank,
-      .ranks = ranks,
-      .stages = (uint8_t)config->policy.stages,
-      .chunk_bytes = config->policy.chunk_bytes,
-      .layout = tccl_lay_out(ranks, config->budget.staging_bytes, lanes, piece_bytes)};
+  engine->comm =
+      (tccl_dev_comm){.rank = config->bootstrap->rank,
+                      .ranks = ranks,
+                      .stages = (uint8_t)config->policy.stages,
+                      .chunk_bytes = config->policy.chunk_bytes,
+                      .layout = tccl_lay_out(ranks, config->budget.staging_bytes, channel_bytes)};
   engine->schedules = calloc(1, sizeof *engine->schedules);
   return engine->schedules ? TCCL_OK : tccl_system_error("allocating the cache of plans");
 }
@@ -139,12 +140,40 @@ void tccl_engine_complete(const tccl_engine *engine, const tccl_schedule *schedu
                               : schedule->programs[TCCL_STAGED_PROGRAM].rounds;
 }
 
+static const tccl_schedule *with_lists(tccl_engine *engine, tccl_request *request,
+                                       const tccl_schedule *schedule) {
+  const tccl_list *input = &request->lists[TCCL_INPUT];
+  if (!input->used && !request->lists[TCCL_OUTPUT].used) return schedule;
+  engine->schedules->listed = *schedule;
+  tccl_schedule_lists(&request->shape, request->lists, &engine->schedules->listed);
+  tccl_launch *launch = &request->launch;
+  if (input->used) launch->own_shift = input->offsets[request->shape.rank] - launch->block_offset;
+  /* It would prefetch what lies between the blocks. */
+  if (input->used && tccl_is_ll(schedule->algorithm)) launch->input_bytes = 0;
+  return &engine->schedules->listed;
+}
+
+/* No peer touches the output of a pull, or of an all_to_all. */
+static void locate(tccl_sharer *sharer, tccl_request *request, bool bulk) {
+  const tccl_shape *shape = &request->shape;
+  bool pushes = bulk && shape->collective != TCCL_ALL_TO_ALL;
+  uint64_t reached[] = {request->buffer_bytes[TCCL_INPUT],
+                        pushes ? request->buffer_bytes[TCCL_OUTPUT] : 0};
+  tccl_buffer listed = request->lists[TCCL_INPUT].used ? TCCL_INPUT : TCCL_OUTPUT;
+  bool by_blocks = request->lists[listed].used && reached[listed];
+  if (by_blocks) reached[listed] = 0;
+  tccl_locate(sharer, reached, &request->launch);
+  if (!by_blocks) return;
+  tccl_locate_blocks(sharer, listed, request->lists[listed].offsets, tccl_blocks_of(shape, listed),
+                     &request->launch);
+}
+
 const tccl_schedule *tccl_engine_prepare(tccl_engine *engine, tccl_request *request,
                                          uint32_t place) {
   const cached_schedule *cached = tccl_is_moe(&request->launch.signature)
                                       ? moe_schedule_of(engine, request)
                                       : schedule_of(engine, &request->shape);
-  const tccl_schedule *schedule = &cached->schedule;
+  const tccl_schedule *schedule = with_lists(engine, request, &cached->schedule);
   tccl_launch *launch = &request->launch;
   tccl_engine_complete(engine, schedule, launch);
   launch->comm.stages = (uint8_t)cached->stages;
@@ -154,13 +183,10 @@ const tccl_schedule *tccl_engine_prepare(tccl_engine *engine, tccl_request *requ
     launch->signature.blocks_hash = (uint32_t)request->extras.norm.width |
                                     (tccl_pulls_shards(schedule->pull.form) ? 0 : TCCL_UNSHARDED);
   }
-  /* No peer touches the output of a pull. */
-  uint64_t reached[] = {request->buffer_bytes[TCCL_INPUT],
-                        tccl_is_bulk(schedule->algorithm) ? request->buffer_bytes[TCCL_OUTPUT] : 0};
   if (request->extras.parts) {
     tccl_locate_parts(engine->sharer, request->extras.parts, launch);
   } else if (!tccl_is_ll(schedule->algorithm)) {
-    tccl_locate(engine->sharer, reached, launch);
+    locate(engine->sharer, request, tccl_is_bulk(schedule->algorithm));
   }
   tccl_remember(engine->config.history,
                 (tccl_record){engine->memory.device, .signature = launch->signature});

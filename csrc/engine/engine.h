@@ -8,6 +8,7 @@
 #include "engine/history.h"
 #include "engine/op_counts.h"
 #include "memory/sharing.h"
+#include "plan/lists.h"
 #include "plan/tuning.h"
 
 typedef enum tccl_engine_kind {
@@ -24,6 +25,7 @@ typedef struct tccl_request {
   tccl_blocks blocks;
   tccl_extras extras;
   uint64_t buffer_bytes[2];
+  tccl_list lists[2];
 } tccl_request;
 
 /* How work is ordered: on CUDA by the stream, and on the host by the rest, which may be NULL. */
@@ -136,9 +138,9 @@ void tccl_engine_complete(const tccl_engine *engine, const tccl_schedule *schedu
 tccl_status tccl_engine_create(tccl_engine_kind kind, const tccl_engine_ops *ops, size_t bytes,
                                const tccl_engine_config *config, tccl_engine **engine);
 
-/* Gives the engine its kind of memory and its layout, with that many lanes for each channel. */
+/* Gives the engine its kind of memory and its layout, with channels of that size. */
 tccl_status tccl_engine_configure(tccl_engine *engine, const tccl_driver *driver, int device,
-                                  unsigned lanes, uint32_t piece_bytes);
+                                  uint32_t channel_bytes);
 
 /* For a state and a segment table that are all zeros. */
 tccl_status tccl_engine_start(tccl_engine *engine);

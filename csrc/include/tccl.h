@@ -306,6 +306,14 @@ typedef struct tccl_pacing {
   int ctas; /* up to the option max_ctas */
 } tccl_pacing;
 
+/* In place of an input or an output that has all ranks' blocks: the address of each block, or NULL
+ * for the call's own buffer. Each rank chooses alone. They do not go with pacing, or in a batch of
+ * several calls. */
+typedef struct tccl_lists {
+  const void *const *inputs;
+  void *const *outputs;
+} tccl_lists;
+
 /* Buffers are aligned to their element type. They are disjoint or in place: the same address, or
  * for a block and all blocks, this rank's block within them. all_to_all has no in-place form. */
 typedef struct tccl_call {
@@ -330,7 +338,8 @@ typedef struct tccl_call {
   const tccl_pacing *pacing;
   uint64_t flags;                        /* the same on all ranks */
   const tccl_quantization *quantization; /* of the norm, and read with it */
-  uint64_t reserved[2];
+  const tccl_lists *lists;               /* read before the function returns */
+  uint64_t reserved[1];
 } tccl_call;
 
 /* Nothing runs beside the call, so it may take the CTAs of the option operator_ctas. */
@@ -340,7 +349,7 @@ typedef struct tccl_call {
 #define TCCL_CALL_WIDEN 2U
 
 /* Whether the buffers overlap in some other way than in place, so that the call would be refused
- * unless the input is first copied elsewhere. */
+ * unless the input is first copied elsewhere. Output blocks that overlap each other count too. */
 TCCL_API bool tccl_call_overlaps(const tccl_group *group, const tccl_call *call);
 
 /* Enqueues the call on a cudaStream_t of the opened device, which must be the current one. The

@@ -136,6 +136,18 @@ void tccl_locate(tccl_sharer *sharer, const uint64_t bytes[2], tccl_launch *laun
   }
 }
 
+void tccl_locate_blocks(tccl_sharer *sharer, tccl_buffer buffer, const uint64_t *offsets,
+                        const uint64_t *bytes, tccl_launch *launch) {
+  launch->listed = 1U << buffer;
+  TCCL_FOR_RANKS(peer, tccl_peers_of(sharer->bootstrap)) {
+    tccl_range block = tccl_range_at(launch->buffers[buffer] + offsets[peer], bytes[peer]);
+    tccl_location *location = &launch->block_locations[peer];
+    tccl_reason reason = locate_buffer(sharer, launch, block, location);
+    if (reason != TCCL_BECAUSE_MAPPING) launch->staging_reason = (uint8_t)reason;
+    if (location->slot == TCCL_UNSHARED_SLOT) launch->locations[buffer] = *location;
+  }
+}
+
 void tccl_locate_parts(tccl_sharer *sharer, tccl_parts *parts, tccl_launch *launch) {
   launch->staging_reason = TCCL_BECAUSE_MAPPING;
   for (unsigned p = 0; p < parts->count; p++) {

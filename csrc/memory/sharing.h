@@ -30,6 +30,11 @@ void tccl_sharing_stop(tccl_sharer *sharer);
 /* Fills in where the launch's buffers are, and why it would be staged. Starts sharing them. */
 void tccl_locate(tccl_sharer *sharer, const uint64_t bytes[2], tccl_launch *launch);
 
+/* After that, for a buffer whose blocks lie at those offsets. Its own location then says only
+ * whether all might be shared. */
+void tccl_locate_blocks(tccl_sharer *sharer, tccl_buffer buffer, const uint64_t *offsets,
+                        const uint64_t *bytes, tccl_launch *launch);
+
 /* The same for each part. The launch's own locations say only whether all might be shared. */
 void tccl_locate_parts(tccl_sharer *sharer, tccl_parts *parts, tccl_launch *launch);
 

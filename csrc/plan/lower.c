@@ -72,7 +72,7 @@ void tccl_lower_ll(const tccl_lowering *of, tccl_program *program) {
 static void pack_delivery(const tccl_region *ends, tccl_ll_entries *sent) {
   for (tccl_ll_entry *entry = sent->entries; entry < sent->entries + sent->count; entry++) {
     if (entry->ranks != tccl_rank_bit((unsigned)ends[0].offset)) continue;
-    entry->output_offset = (uint32_t)ends[1].offset;
+    entry->output_offset = ends[1].offset;
   }
 }
 
@@ -88,8 +88,8 @@ void tccl_pack_ll(const tccl_program *program, tccl_ll_program *packed) {
     tccl_ll_entry added = {.bytes = (uint32_t)entry->bytes};
     for (unsigned r = 0; r < entry->sources + entry->destinations; r++) {
       tccl_region region = program->regions[entry->first_region + r];
-      if (region.buffer == TCCL_INPUT) added.input_offset = (uint32_t)region.offset;
-      if (region.buffer == TCCL_OUTPUT) added.output_offset = (uint32_t)region.offset;
+      if (region.buffer == TCCL_INPUT) added.input_offset = region.offset;
+      if (region.buffer == TCCL_OUTPUT) added.output_offset = region.offset;
       if (sent == (r < entry->sources)) continue;
       bool arrives = !sent && region.buffer == TCCL_LL_BUFFER;
       added.ranks |= tccl_rank_bit(arrives ? (unsigned)region.offset : region.rank);

@@ -73,12 +73,12 @@ typedef struct tccl_program {
   tccl_region regions[TCCL_MAX_REGIONS];
 } tccl_program;
 
-/* An entry of an LL program, in a form that a thread decodes with one load. */
+/* An entry of an LL program, in a form that a thread need not decode. */
 typedef struct tccl_ll_entry {
   uint32_t bytes;
-  uint32_t input_offset;  /* of what is sent, or of this rank's own term */
-  uint32_t output_offset; /* of what is received, or of what a two-shot call gets back */
   uint32_t ranks;         /* that it goes to, or comes from */
+  uint64_t input_offset;  /* of what is sent, or of this rank's own term */
+  uint64_t output_offset; /* of what is received, or of what a two-shot call gets back */
 } tccl_ll_entry;
 
 /* Entries to send or to receive. Their words lie end to end, and threads take them in turn. */

@@ -46,5 +46,8 @@ unsigned tccl_lower_pull(const tccl_shape *shape, const tccl_budget *budget,
                                  .input_blocks = scatters ? shape->ranks : 1,
                                  .form = tccl_pull_form_of(shape),
                                  .in_place = shape->in_place};
+  for (unsigned block = 0; block < shape->ranks; block++) {
+    program->offsets[TCCL_INPUT][block] = program->offsets[TCCL_OUTPUT][block] = block * bytes;
+  }
   return (unsigned)tccl_divide_up(bytes, share);
 }

@@ -29,6 +29,9 @@ typedef struct tccl_pull_program {
   uint32_t input_blocks;
   tccl_pull_form form;
   bool in_place;
+  /* By tccl_buffer: where each of this rank's blocks is, and those offsets' low bits together. */
+  uint8_t skews[2];
+  uint64_t offsets[2][TCCL_PULL_RANKS];
 } tccl_pull_program;
 
 TCCL_PURE bool tccl_pulls_shards(tccl_pull_form form) { return form >= TCCL_PULL_RELAYED; }

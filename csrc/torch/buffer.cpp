@@ -5,36 +5,30 @@
 
 namespace tccl {
 
-Buffer::Buffer(at::TensorList tensors) : tensors_(tensors.begin(), tensors.end()) {
+Buffer::Buffer(at::TensorList tensors, bool may_list) : tensors_(tensors.begin(), tensors.end()) {
   const at::Tensor *previous = nullptr;
   for (const at::Tensor &tensor : tensors) {
     if (tensor.numel() == 0) continue;
     const bool plain = tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-    const bool follows =
-        previous == nullptr ||
-        (tensor.storage().is_alias_of(previous->storage()) &&
-         tensor.storage_offset() == previous->storage_offset() + previous->numel());
-    if (!plain || !follows) {
+    const bool follows = previous != nullptr && tensor.storage().is_alias_of(previous->storage()) &&
+                         tensor.storage_offset() == previous->storage_offset() + previous->numel();
+    if (!plain || (previous != nullptr && !follows && !may_list)) {
       use_temporary();
       return;
     }
-    if (previous == nullptr) {
-      storage_ = tensor.storage();
-      data_ = tensor.data_ptr();
-    }
+    if (previous == nullptr) data_ = tensor.data_ptr();
+    if (!follows) storages_.push_back(tensor.storage());
     previous = &tensor;
   }
-}
-
-at::Tensor Buffer::flat() const {
-  if (is_temporary()) return temporary_;
-  return tensors_.front().tensor_data().as_strided({total_elements(tensors_)}, {1});
+  if (storages_.size() <= 1) return;
+  for (const at::Tensor &tensor : tensors) blocks_.push_back(tensor.data_ptr());
 }
 
 void Buffer::use_temporary() {
   for (at::Tensor &tensor : tensors_) tensor = tensor.tensor_data();
   temporary_ = at::empty({total_elements(tensors_)}, tensors_.front().options());
   data_ = temporary_.data_ptr();
+  blocks_.clear();
 }
 
 void Buffer::copy(bool back) const {

@@ -109,10 +109,10 @@ at::Tensor factor_tensor(const Request &request) {
   return supplement == nullptr ? at::Tensor() : supplement->tensor_factor;
 }
 
-Call::Call(const tccl_group *group, const Request &request)
+Call::Call(const tccl_group *group, const Request &request, bool in_batch)
     : counts_(request.counts),
       send_counts_(request.send_counts),
-      output_(request.output.tensors),
+      output_(request.output.tensors, !in_batch),
       in_place_(request.is_in_place()) {
   const bool widens = request.widens();
   const at::Tensor &sample = widens ? request.input.tensors.front() : request.sample();
@@ -124,21 +124,27 @@ Call::Call(const tccl_group *group, const Request &request)
   call_.count = request.count * scale;
   for (uint64_t &count : counts_) count *= scale;
   for (uint64_t &count : send_counts_) count *= scale;
-  call_.output = output_.data();
   call_.flags = (request.alone ? TCCL_CALL_ALONE : 0) | (widens ? TCCL_CALL_WIDEN : 0);
   call_.norm = request.norm;
   call_.quantization = request.quantization;
   call_.pacing = request.pacing;
   if (request.op != nullptr) set_operator(request);
   if (in_place_) return;
-  input_ = Buffer(request.input.tensors);
-  const tccl_call call = view();
-  if (tccl_call_overlaps(group, &call)) input_.use_temporary();
+  input_ = Buffer(request.input.tensors, !in_batch);
+  const auto overlaps = [&] {
+    const tccl_call call = view();
+    return tccl_call_overlaps(group, &call);
+  };
+  if (output_.blocks() != nullptr && overlaps()) output_.use_temporary();
+  if (overlaps()) input_.use_temporary();
 }
 
 tccl_call Call::view() const {
   tccl_call call = call_;
   call.input = (in_place_ ? output_ : input_).data();
+  call.output = output_.data();
+  lists_ = {.inputs = input_.blocks(), .outputs = output_.blocks()};
+  if (lists_.inputs != nullptr || lists_.outputs != nullptr) call.lists = &lists_;
   call.counts = counts_.empty() ? nullptr : counts_.data();
   call.send_counts = send_counts_.empty() ? nullptr : send_counts_.data();
   return call;

@@ -17,8 +17,8 @@ at::Tensor factor_tensor(const Request &request);
 
 class Call {
  public:
-  // Makes the temporaries that it needs, on the current stream.
-  Call(const tccl_group *group, const Request &request);
+  // Makes the temporaries that it needs, on the current stream. In a batch, lists need them too.
+  Call(const tccl_group *group, const Request &request, bool in_batch);
 
   tccl_call view() const;  // points into this object
   bool has_temporary() const { return input_.is_temporary() || output_.is_temporary(); }
@@ -30,6 +30,7 @@ class Call {
   void set_operator(const Request &request);
 
   tccl_call call_{};
+  mutable tccl_lists lists_{};  // for the view
   Counts counts_;
   Counts send_counts_;
   Buffer output_;

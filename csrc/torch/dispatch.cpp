@@ -72,22 +72,18 @@ Storages memory_of(std::span<const Request> requests) {
 }
 
 // NCCL's result of an all_gather into a list is one tensor, which DDP's quantising hooks index.
-Tensors result_on_gpu(const Request &request, const Call &call) {
+bool stacks_result(const Request &request) {
   const at::TensorList outputs = request.output.tensors;
-  const bool stacks =
-      request.collective == TCCL_ALL_GATHER && request.output.is_list &&
-      outputs.front().numel() > 0 &&
-      std::ranges::all_of(outputs, [&](const auto &t) { return t.is_same_size(outputs.front()); });
-  if (!stacks) return outputs.vec();
-  std::vector<int64_t> sizes = outputs.front().sizes().vec();
-  sizes.insert(sizes.begin(), std::ssize(outputs));
-  return {call.output().flat().view(sizes)};
+  return request.collective == TCCL_ALL_GATHER && request.output.is_list &&
+         outputs.front().numel() > 0 && std::ranges::all_of(outputs, [&](const at::Tensor &output) {
+           return output.is_same_size(outputs.front());
+         });
 }
 
 Calls calls_of(const tccl_group *core, std::span<const Request> requests) {
   Calls calls;
   calls.reserve(requests.size());
-  for (const Request &request : requests) calls.emplace_back(core, request);
+  for (const Request &request : requests) calls.emplace_back(core, request, requests.size() > 1);
   return calls;
 }
 
@@ -177,12 +173,15 @@ WorkPtr Backend::run_on_gpu(tccl_group *core, std::span<const Request> requests,
     return {};  // as from NCCL: there is nothing to wait for
   }
   auto side = side_streams_.get(device, SideStreams::kCollectives);
-  return c10::make_intrusive<StreamWork>(group_, std::move(side), memory_of(requests), [&] {
-    const Calls calls = calls_of(core, requests);
-    enqueue(core, calls, device);
-    return calls.size() == 1 ? result_on_gpu(requests.front(), calls.front())
-                             : tensors_of(requests, &Request::output);
+  const bool stacks = requests.size() == 1 && stacks_result(requests.front());
+  const bool stacks_now = stacks && gpu::is_capturing(current_stream(device));
+  auto work = c10::make_intrusive<StreamWork>(group_, std::move(side), memory_of(requests), [&] {
+    enqueue(core, calls_of(core, requests), device);
+    const Tensors outputs = tensors_of(requests, &Request::output);
+    return stacks_now ? stacked(outputs) : outputs;
   });
+  if (stacks && !stacks_now) work->stack_result();
+  return work;
 }
 
 // One call of a group that tccl otherwise serves. It keeps its place in the group's order.

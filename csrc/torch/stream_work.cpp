@@ -1,5 +1,7 @@
 #include "csrc/torch/stream_work.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/StreamGuard.h>
 
 #include <list>
@@ -46,6 +48,11 @@ void hold(at::TensorList tensors, Storages &held) {
     const c10::StorageImpl *last = held.empty() ? nullptr : held.back().unsafeGetStorageImpl();
     if (tensor.storage().unsafeGetStorageImpl() != last) held.push_back(tensor.storage());
   }
+}
+
+Tensors stacked(const Tensors &tensors) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return {at::stack(tensors)};
 }
 
 void release_dropped_tensors() {
@@ -108,7 +115,7 @@ StreamWork::StreamWork(std::shared_ptr<Group> group, std::shared_ptr<SideStream>
     throw;
   }
   end_.event.record(side_->stream);
-  if (outputs_.size() == 1) hold(outputs_, held_);  // which may be a temporary
+  if (outputs_.size() == 1) hold(outputs_, held_);  // which may be new
   const std::scoped_lock lock(side_->mutex);
   if (end_.captured) ensure_future();  // its event must be in the same capture
   if (side_->last != nullptr) side_->last->ensure_future();  // another thread's may be new
@@ -137,7 +144,19 @@ FuturePtr StreamWork::getFuture() {
   group_->require_own();
   const std::scoped_lock lock(side_->mutex);
   ensure_future();
+  if (!std::exchange(stacks_, false)) return future_;
+  const auto stack = [](c10::ivalue::Future &gathered) -> c10::IValue {
+    return stacked(gathered.value().toTensorVector());
+  };
+  future_ = future_->then(stack, future_->elementType());
+  outputs_ = future_->value().toTensorVector();
+  stacked_ = true;
   return future_;
+}
+
+Tensors StreamWork::result() {
+  if (stacks_ || stacked_) getFuture()->wait();
+  return outputs_;
 }
 
 FuturePtr StreamWork::getFutureResult() {
@@ -174,6 +193,7 @@ void StreamWork::synchronize() {
   const c10::Stream caller = current_stream(end_.stream.device());
   const bool near_capture = end_.captured || gpu::is_capturing(caller);
   if (!near_capture || !end_.has_happened()) rejoin(caller);
+  if (stacked_ && !near_capture) future_->wait();
   forget(*this);
   std::unique_lock lock(mutex_);
   Storages held = std::exchange(held_, {});

@@ -19,6 +19,9 @@ using Storages = c10::SmallVector<c10::Storage, 2>;
 // Adds the memory of those tensors that are on a GPU.
 void hold(at::TensorList tensors, Storages &held);
 
+// As a list of one.
+Tensors stacked(const Tensors &tensors);
+
 class StreamWork;
 
 // A borrowed stream, which its group shares with the Works on it.
@@ -63,10 +66,14 @@ class StreamWork final : public c10d::Work {
              c10::function_ref<Tensors()> enqueue);
   ~StreamWork() override;
 
+  // Makes the result one tensor, which is copied from the outputs only if somebody asks for it.
+  // Not for captured work, whose replays would not make that copy.
+  void stack_result() { stacks_ = true; }
+
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
   std::exception_ptr exception() const override { return group_->failure(); }
-  Tensors result() override { return outputs_; }
+  Tensors result() override;
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override;
@@ -98,6 +105,8 @@ class StreamWork final : public c10d::Work {
   c10::Stream caller_;
   Storages held_;  // until the first wait
   Tensors outputs_;
+  bool stacks_ = false;
+  std::atomic<bool> stacked_ = false;  // on a stream that only the future knows
   FuturePtr future_;
 };
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -11,20 +10,18 @@ from tccl.api import group_named
 from tccl.vllm import optional
 from tccl.vllm.adapter import Adapter, operator_group
 from tccl.vllm.cuda import TcclCudaWorker
+from tccl.vllm.expert_rows import label_rows
 from tccl.vllm.hooks import changed, overriding, relying_on_vllm
 
 with relying_on_vllm():
     from vllm.distributed import get_ep_group
-    from vllm.distributed.utils import get_distributed_timeout_or_none
     from vllm.forward_context import get_forward_context
-    from vllm.logger import init_logger
     from vllm.model_executor.layers.fused_moe import all2all_utils
     from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reductions
     from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
         MoEPrepareAndFinalizeNaiveDPEPModular,
     )
 
-_log = init_logger("vllm.tccl")
 _FACTORY = "make_moe_prepare_and_finalize_naive_dp_ep"
 
 
@@ -53,12 +50,9 @@ class Dispatcher(MoEPrepareAndFinalizeNaiveDPEPModular):
         most = sum(tokens) * topk_ids.shape[1]
         rows, counts, route = moe.dispatch(a1, topk_ids, num_experts, self._group, most)
         self._pending = topk_weights, route
-        local = torch.searchsorted(
-            counts.cumsum(0), torch.arange(most, device=a1.device), right=True
-        )
-        # Rows past the counts get the next rank's first expert, and so are not computed here.
-        ids = ((local + self._group.rank() * len(counts)) % num_experts).to(topk_ids.dtype)
-        return rows, None, None, ids[:, None], topk_weights.new_ones((most, 1))
+        ids, ones = topk_ids.new_empty(most, 1), topk_weights.new_empty(most, 1)
+        label_rows(counts, self._group.rank() * len(counts), num_experts, ids, ones)
+        return rows, None, None, ids, ones
 
     def finalize(
         self,
@@ -100,25 +94,22 @@ def _check_config(config: Any) -> None:
 
 
 class Worker(TcclCudaWorker):
-    _serves_experts = True
-
-    def load_model(self, *arguments: Any, **options: Any) -> None:
+    def _serve_experts(self) -> Adapter:
         with relying_on_vllm():
             _check_config(self.vllm_config)
             getattr(all2all_utils, _FACTORY)
-        ep, made = get_ep_group(), []
-        adapter = Adapter(ep.ranks, self.device, ep.unique_name, get_distributed_timeout_or_none())
+        return self._new_experts_adapter(get_ep_group())
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        made = []
 
         def make_dispatcher(use_monolithic: bool, **others: Any) -> Dispatcher:
             if use_monolithic:
                 raise _refusal("experts that do their own routing")
-            made.append(Dispatcher(group_named(operator_group(ep.unique_name))))
+            made.append(Dispatcher(group_named(operator_group(get_ep_group().unique_name))))
             return made[-1]
 
         setattr(all2all_utils, _FACTORY, make_dispatcher)
         super().load_model(*arguments, **options)
         if not made:
             raise changed(f"no layer of this model called {_FACTORY}")
-        self._adapter = adapter  # Only now, or the model's fused AllReduces would go to it.
-        if ep.rank_in_group == 0:
-            _log.info("tccl is active: it serves the expert-parallel ranks %s", ep.ranks)

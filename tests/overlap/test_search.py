@@ -66,6 +66,18 @@ def test_close_choices_agree_with_ranks_on_an_h100(ranks, budget, rows, depth, o
     assert bool(search.choose(product, shared)) == overlaps
 
 
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize(
+    "shape", [("reduce_scatter", 49152, 8192, 1024), ("all_gather", 32768, 1024, 8192)]
+)
+def test_a_collective_that_weighs_overlaps_at_the_default_budget(ranks, shape):
+    collective, rows, *others = shape
+    product = Product(collective, ranks, rows // ranks, *others)
+    assert search.choose(product, machine(collective, ranks, gpu=H200))
+    if ranks == 2:
+        assert search.choose(product, machine(collective, 2, 66, shared_gpu=True, gpu=H200))
+
+
 @pytest.mark.parametrize(
     ("collective", "window_us", "waves", "windows"),
     [

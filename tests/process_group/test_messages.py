@@ -224,3 +224,35 @@ def test_thirty_thousand_messages_with_their_tags_in_any_order(me, source):
     for work in [post(values[tag], tag=tag) for tag in tags]:
         work.wait()
     assert torch.equal(values, torch.arange(float(count)))
+
+
+@cuda_only
+@on_ranks(2)
+def test_waiting_receives_leave_the_gpu_to_their_sender(me):
+    """Their lanes together are more than the GPU has SMs."""
+    groups = [me.group(max_ctas=64) for _ in range(6)]
+    messages = [Message(me, 0, 1, 9_000_017, seed=seed) for seed in range(len(groups))]
+    for group in groups:
+        me.warm_up(group)
+    pairs = list(zip(messages, groups, strict=True))
+    works = [message.receive(dist.irecv, group=group) for message, group in pairs if me.rank]
+    time.sleep(0.1)
+    me.meet()
+    works += [
+        message.send(dist.isend, group=group) for message, group in pairs[::-1] if not me.rank
+    ]
+    for work in works:
+        work.wait()
+    for message in messages if me.rank else ():
+        message.verify()
+
+
+@cuda_only
+@with_env(CUDA_DEVICE_MAX_CONNECTIONS="1")
+@on_ranks(2)
+def test_a_waiting_receive_holds_up_no_send_in_its_hardware_queue(me):
+    me.warm_up()
+    incoming, outgoing = (Message(me, a, 1 - a, 9_000_017) for a in (me.next, me.rank))
+    for work in (incoming.receive(dist.irecv), outgoing.send(dist.isend)):
+        work.wait()
+    incoming.verify()

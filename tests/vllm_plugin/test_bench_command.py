@@ -99,6 +99,9 @@ def test_ranks_that_share_a_gpu_get_their_own_sms_and_are_labelled(tmp_path, mon
     assert {each["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] for each in launched.values()} == {"25"}
     CliRunner().invoke(app, ["report", f"{tmp_path}/run.json", f"--out={tmp_path}/r.md"])
     assert "figures say nothing about NVLink" in (tmp_path / "r.md").read_text()
+    launched.clear()
+    assert "sharded by expert" in run_bench("--experts").output
+    assert list(launched) == ["tccl", "tccl-dispatch", "default"]
 
 
 def test_it_says_that_vllm_is_missing(monkeypatch):
@@ -115,6 +118,7 @@ def test_it_says_that_vllm_is_missing(monkeypatch):
         ("--batches=0", "at least 1 sequence"),
         ("--workloads=chat", "'chat' is none of conversation"),
         ("--workloads=step", "'step' is none of conversation"),
+        ("--experts", "it needs a GPU"),
         ("--ranks=1", "1 is not from 2"),
         ("--out=/no/such/run", "not a writable folder"),
     ],

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from harness import on_ranks
+from harness import cuda_only, on_ranks
 from moe.layer import Layer, expert_function, same_bits
 from vllm_plugin.test_engine_on_gpu import GRAPHS, NEW_TOKENS, TOKENS, run_engine, unsharded_tokens
 
@@ -18,6 +18,7 @@ pytestmark = [
 LAYERS = 2
 
 
+@cuda_only
 @on_ranks(2, timeout_s=200)
 def test_the_dispatcher_gives_the_experts_their_rows(me):
     from tccl.vllm import experts
@@ -59,12 +60,13 @@ def save_small_mixture(folder):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", [{"enforce_eager": True}, GRAPHS], ids=["eager", "graphs"])
-def test_a_mixture_gives_its_greedy_tokens(options, tmp_path):
+@pytest.mark.parametrize("worker", ["auto", "tccl.vllm.experts.Worker"], ids=["gather", "dispatch"])
+def test_a_mixture_gives_its_greedy_tokens(options, worker, tmp_path):
     model = save_small_mixture(tmp_path / "model")
     sharding = {
         "data_parallel_size": 2,
         "enable_expert_parallel": True,
-        "worker_cls": "tccl.vllm.experts.Worker",
+        "worker_cls": worker,
     }
     facts = run_engine(model, TOKENS, options | sharding | {"dtype": "float32"}, tmp_path)
     assert facts["tokens"] == unsharded_tokens(model, TOKENS)

@@ -189,12 +189,13 @@ TCCL_INLINE void tccl_take_shards(const tccl_pull_call *call, char *output) {
 
 /* For all threads: copies each rank's block, or its shard of the sum. A thread's loads go to all
  * ranks at once, which keeps every link busy. */
-TCCL_INLINE void tccl_gather_range(const tccl_pull_call *call, char *output, bool has_own) {
+TCCL_INLINE void tccl_gather_range(const tccl_pull_call *call, char *output, bool staged) {
   const tccl_dev_comm *comm = &call->launch->comm;
   const tccl_pull_program *program = call->program;
   const unsigned turns = TCCL_VECTORS / call->most_ranks;
   const bool sharded = call->form == TCCL_PULL_TWICE;
   const uint32_t pitch = sharded ? program->shard_bytes : program->bytes;
+  const bool has_own = sharded || (program->in_place && !staged);
   TCCL_ROLLED
   for (tccl_vectors own = tccl_vectors_in(call->begin, sharded ? call->begin + pitch : call->end);
        tccl_has_vector(own, 0); tccl_skip_vectors(&own, turns)) {
@@ -212,7 +213,9 @@ TCCL_INLINE void tccl_gather_range(const tccl_pull_call *call, char *output, boo
       if (wanted[v]) taken[v] = tccl_read_vector(from + further);
     }
     TCCL_FOR_VECTORS(v, turns * call->most_ranks) {
-      char *to = output + (own.offset + v % call->most_ranks * pitch);
+      unsigned rank = v % call->most_ranks;
+      char *to = output + own.offset +
+                 (sharded || staged ? (uint64_t)rank * pitch : program->offsets[TCCL_OUTPUT][rank]);
       if (wanted[v]) tccl_write_vector(to + (size_t)(v / call->most_ranks) * own.stride, taken[v]);
     }
   }
@@ -255,7 +258,8 @@ TCCL_INLINE bool tccl_pull_body(const tccl_pull_call *call) {
     return false;
   if (call->form == TCCL_PULL_SUM && call->has_epilogue) return true;
   char *output = launch->buffers[TCCL_OUTPUT];
-  bool stages_output = !call->has_epilogue && (uintptr_t)output % TCCL_VECTOR_BYTES;
+  unsigned skew = call->form == TCCL_PULL_GATHER ? call->program->skews[TCCL_OUTPUT] : 0;
+  bool stages_output = !call->has_epilogue && ((uintptr_t)output | skew) % TCCL_VECTOR_BYTES;
   if (stages_output) output = tccl_staged_output(launch, cta);
 
   if (call->form != TCCL_PULL_GATHER) tccl_sum_range(call, output);
@@ -264,9 +268,9 @@ TCCL_INLINE bool tccl_pull_body(const tccl_pull_call *call) {
     if (!call->has_epilogue) tccl_take_shards(call, output);
   } else if (call->form == TCCL_PULL_TWICE) {
     if (!tccl_sync_ranks(comm, cta, cta->rounds_before + tccl_pull_rounds(call))) return false;
-    if (!call->has_epilogue) tccl_gather_range(call, output, true);
+    if (!call->has_epilogue) tccl_gather_range(call, output, stages_output);
   } else if (call->form == TCCL_PULL_GATHER) {
-    tccl_gather_range(call, output, call->program->in_place && !stages_output);
+    tccl_gather_range(call, output, stages_output);
   }
   if (stages_output) tccl_unstage_output(launch, call->program, cta, call->begin, call->end);
   return true;

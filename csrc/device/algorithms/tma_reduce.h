@@ -42,7 +42,7 @@ TCCL_INLINE void tccl_run_accumulating(const tccl_launch *launch, const tccl_cta
 
 /* How a rank computes its own shard of a direct plan concerns no other. */
 TCCL_INLINE tccl_outcome tccl_tma_reduce_body(const tccl_bulk_call *call) {
-  uintptr_t addresses = 0;
+  uintptr_t addresses = call->launch->own_shift;
   for (unsigned rank = 0; rank < call->launch->comm.ranks; rank++) {
     addresses |= (uintptr_t)call->cta->buffers[rank][TCCL_INPUT];
     addresses |= (uintptr_t)call->cta->buffers[rank][TCCL_OUTPUT];

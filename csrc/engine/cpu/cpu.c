@@ -55,7 +55,8 @@ static tccl_status share_workspaces(tccl_engine *engine) {
 static tccl_status open_engine(tccl_engine *engine, int device, void *stream) {
   (void)stream;
   tccl_dev_comm *comm = &engine->comm;
-  TCCL_TRY(tccl_engine_configure(engine, &tccl_host_driver, device, 1, WINDOW_BYTES));
+  TCCL_TRY(
+      tccl_engine_configure(engine, &tccl_host_driver, device, TCCL_CHANNEL_SLOTS * WINDOW_BYTES));
   comm->mailbox = engine->mailbox;
   comm->segments = calloc(1, sizeof *comm->segments);
   comm->state = aligned_alloc(alignof(tccl_state), sizeof *comm->state);

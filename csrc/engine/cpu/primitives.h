@@ -41,6 +41,8 @@ TCCL_INLINE uint64_t tccl_load_relaxed(const uint64_t *word) {
   return atomic_load_explicit(TCCL_ATOMIC(uint64_t, word), memory_order_relaxed);
 }
 
+TCCL_INLINE uint64_t tccl_load_guarded(const uint64_t *word) { return tccl_load_relaxed(word); }
+
 TCCL_INLINE void tccl_store_relaxed(uint64_t *word, uint64_t value) {
   TCCL_STEP();
   atomic_store_explicit(TCCL_ATOMIC(uint64_t, word), value, memory_order_relaxed);

@@ -134,7 +134,7 @@ static void deliver(pass *work, tccl_p2p_request *request) {
 static bool move_piece(pass *work, tccl_p2p_request *request, tccl_channel_end end) {
   const tccl_message *message = &request->message;
   tccl_slot slot = tccl_next_slot(work->comm, &work->cta, end);
-  uint64_t bytes = tccl_min(work->comm->layout.piece_bytes, message->bytes - request->moved_bytes);
+  uint64_t bytes = tccl_min(end.piece_bytes, message->bytes - request->moved_bytes);
   if (end.send) *slot.tag = (uint64_t)message->tag;
   if (bytes) {
     char *piece = (char *)message->buffer + request->moved_bytes;
@@ -147,7 +147,7 @@ static bool move_piece(pass *work, tccl_p2p_request *request, tccl_channel_end e
 }
 
 static bool send_piece(pass *work, unsigned peer) {
-  tccl_channel_end end = {true, peer, 0};
+  tccl_channel_end end = {true, peer, 0, tccl_piece_bytes(&work->comm->layout, 1)};
   struct tccl_p2p_requests *queue = &work->progress->sends[peer];
   tccl_p2p_request *request = TAILQ_FIRST(queue);
   if (!request || !tccl_channel_ready(work->comm, &work->cta, &end)) return false;
@@ -227,7 +227,7 @@ static tccl_p2p_request *match(pass *work, int peer, int tag, uint64_t bytes) {
 }
 
 static bool receive_piece(pass *work, unsigned peer) {
-  tccl_channel_end end = {false, peer, 0};
+  tccl_channel_end end = {false, peer, 0, tccl_piece_bytes(&work->comm->layout, 1)};
   tccl_p2p_request **arriving = &work->progress->arriving[peer];
   bool expected = work->progress->receives[peer] || work->progress->receives_from_anyone;
   if (!expected || !tccl_channel_ready(work->comm, &work->cta, &end)) return false;

@@ -215,7 +215,7 @@ bool tccl_cpu_try(const tccl_launch *launch, const tccl_blocks *blocks, const tc
   /* A paced call's consumer is released either way, and must find NaNs. */
   if (extras->pace.window_bytes) return tccl_cpu_run(launch, blocks, extras, schedule);
   tccl_launch sparing = *launch;
-  sparing.poisoned[0] = sparing.poisoned[1] = (tccl_range){0, 0};
+  memset(sparing.poisoned, 0, sizeof sparing.poisoned);
   sparing.poisons_parts = false;
   wrote_output = false;
   if (tccl_cpu_run(&sparing, blocks, extras, schedule)) return true;

@@ -11,7 +11,7 @@
 #include "memory/cuda/context.h"
 #include "memory/cuda/driver.h"
 
-enum { CHANNELS_BYTES = 24 << 20, PIECE_BYTES = 512 << 10 };
+enum { CHANNELS_BYTES = 24 << 20 };
 
 static_assert(sizeof(tccl_gpu_info) <= TCCL_MAX_RECORD_BYTES, "an info can be posted");
 
@@ -35,11 +35,10 @@ static tccl_status read_infos(tccl_cuda *cuda, uint32_t ranks) {
 static tccl_status allocate(tccl_cuda *cuda, int device) {
   const tccl_engine_config *config = &cuda->base.config;
   tccl_gpu *gpu = &cuda->infos[config->bootstrap->rank].gpu;
-  unsigned lanes = (unsigned)tccl_min(config->budget.max_ctas, TCCL_CHANNEL_LANES);
-  uint64_t piece_bytes = CHANNELS_BYTES / (config->bootstrap->ranks * lanes * TCCL_CHANNEL_SLOTS);
-  piece_bytes = tccl_round_down(tccl_min(piece_bytes, PIECE_BYTES), TCCL_CUT_BYTES);
-  TCCL_TRY(
-      tccl_engine_configure(&cuda->base, &tccl_cuda_driver, device, lanes, (uint32_t)piece_bytes));
+  uint64_t channel_bytes = tccl_min(
+      tccl_round_down(CHANNELS_BYTES / config->bootstrap->ranks, TCCL_CUT_BYTES),
+      tccl_min(config->budget.max_ctas, TCCL_FEW_LANES) * TCCL_CHANNEL_SLOTS * TCCL_PIECE_BYTES);
+  TCCL_TRY(tccl_engine_configure(&cuda->base, &tccl_cuda_driver, device, (uint32_t)channel_bytes));
   TCCL_TRY(tccl_identify_gpu(device, gpu));
   if (!gpu->runs_engine) return TCCL_OK;
   TCCL_TRY(tccl_state_allocate(cuda));

@@ -84,9 +84,22 @@ static tccl_status enqueue_batch(tccl_cuda *cuda, const tccl_batch *batch, cudaS
   return TCCL_OK;
 }
 
+/* The whole budget, as long as waiting for every peer at once leaves room for one more message. A
+ * pair that shares a GPU knows no other rank's, and counts them all in. */
+static uint8_t lanes_with(const tccl_cuda *cuda, int peer) {
+  const tccl_gpu *own = &cuda->infos[cuda->base.comm.rank].gpu;
+  const tccl_gpu *its = &cuda->infos[peer].gpu;
+  unsigned ranks = cuda->base.comm.ranks;
+  uint64_t sms = tccl_min((unsigned)own->sms, (unsigned)its->sms);
+  uint64_t all_sms = tccl_min((unsigned)own->all_sms, (unsigned)its->all_sms);
+  if (tccl_same_gpu(own, its)) sms = tccl_min(sms, all_sms / ranks);
+  uint64_t room = tccl_min(tccl_max(sms / ranks, TCCL_FEW_LANES), TCCL_CHANNEL_LANES);
+  return (uint8_t)tccl_min(cuda->base.config.budget.max_ctas, room);
+}
+
 /* Takes the messages that are numbers `first` to below `end` on their channels. */
-static void fill_batch(const tccl_message *messages, size_t count, size_t first, size_t end,
-                       tccl_batch *batch) {
+static void fill_batch(const tccl_cuda *cuda, const tccl_message *messages, size_t count,
+                       size_t first, size_t end, tccl_batch *batch) {
   struct {
     size_t seen;
     int16_t taken; /* one more than the index of the last */
@@ -97,9 +110,9 @@ static void fill_batch(const tccl_message *messages, size_t count, size_t first,
     size_t number = channels[message->send][message->peer].seen++;
     if (number < first || number >= end) continue;
     int16_t *taken = &channels[message->send][message->peer].taken;
-    batch->messages[batch->count++] =
-        (tccl_batch_message){message->buffer, message->bytes, message->send, (uint8_t)message->peer,
-                             (int16_t)(*taken - 1)};
+    batch->messages[batch->count++] = (tccl_batch_message){
+        message->buffer,        message->bytes,        message->send,
+        (uint8_t)message->peer, (int16_t)(*taken - 1), lanes_with(cuda, message->peer)};
     *taken = (int16_t)batch->count;
   }
 }
@@ -116,7 +129,7 @@ static tccl_status launch_messages(tccl_cuda *cuda, const tccl_message *messages
   size_t step = count <= TCCL_MAX_BATCH ? count : MESSAGES_PER_CHANNEL;
   tccl_batch batch;
   for (size_t first = 0, left = count; left; first += step, left -= batch.count) {
-    fill_batch(messages, count, first, first + step, &batch);
+    fill_batch(cuda, messages, count, first, first + step, &batch);
     TCCL_TRY(enqueue_batch(cuda, &batch, stream, capture));
   }
   return TCCL_OK;

@@ -8,6 +8,9 @@
 #include "engine/cuda/topology.h"
 #include "engine/tombstones.h"
 
+/* A channel has room for whole pieces on that many lanes, and has them on any GPU. */
+enum { TCCL_FEW_LANES = 8 };
+
 typedef struct tccl_gpu_info {
   tccl_gpu gpu;
   uint64_t workspace_bytes;

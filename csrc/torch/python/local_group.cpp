@@ -39,7 +39,8 @@ class LocalGroup {
           .op = op ? &*op : nullptr,
           .root = root};
       validate(request, rank, outputs.front());
-      calls.emplace_back(tccl_local_rank(group_->local(), rank), request).copy_in();
+      calls.emplace_back(tccl_local_rank(group_->local(), rank), request, /*in_batch=*/false)
+          .copy_in();
     }
     const auto views = views_of(calls);
     check(devices_.front().is_cuda() ? launch(views.data())

@@ -159,6 +159,9 @@ def vllm(
     ranks: Annotated[
         int | None, option("The tensor-parallel size.", "one for each GPU, or 2")
     ] = None,
+    experts: Annotated[
+        bool, option(f"Expert parallelism instead, on {', '.join(vllm_plan.EXPERT_BACKENDS)}.")
+    ] = False,
     device: common.DeviceOption = None,
     out: OutOption = None,
 ) -> None:
@@ -167,7 +170,9 @@ def vllm(
         raise typer.BadParameter("vLLM starts its own ranks, so run this without torchrun")
     where = common.chosen_device(device)
     count = common.checked_ranks(ranks, where)
-    allowed = vllm_plan.BACKENDS[where]
+    if experts and where != "cuda":
+        raise typer.BadParameter("it needs a GPU", param_hint="--experts")
+    allowed = vllm_plan.EXPERT_BACKENDS if experts else vllm_plan.BACKENDS[where]
     backends = parse_choices(arms, allowed, "--arms") if arms else allowed
     cases = _vllm_cases(workloads, batches, shorten, where)
     outputs.check_run(VllmResult, out)
@@ -176,14 +181,14 @@ def vllm(
         machine.versions["vLLM"] = metadata.version("vllm")
     except metadata.PackageNotFoundError:
         raise typer.Exit(report_failure("vLLM is not installed beside this tccl")) from None
-    plan = vllm_plan.Plan(model, options or [], count, where, cases, rounds)
+    plan = vllm_plan.Plan(model, options or [], count, where, cases, rounds, experts=experts)
     place = placement(count, where)
     if shares_gpu(count, where):
         plan = replace(plan, shared_cache_bytes=machine.usable_bytes_of_a_rank(count, where) // 3)
         with environment_with(own_sms_variables(count, where)):
             place += ", each on its own SMs" if has_own_sms(count, where) else " and its SMs"
     invariant = os.environ.get("VLLM_BATCH_INVARIANT") == "1"
-    heading = f"{model}{', batch invariant' * invariant}; {place}"
+    heading = f"{model}{', batch invariant' * invariant}{', sharded by expert' * experts}; {place}"
     settings = {"placement": place, "batch_invariant": invariant, "plan": asdict(plan)}
     recorder = Recorder(where, machine, out, heading, **settings)
     raise typer.Exit(recorder.record([*vllm_measure.jobs(plan, backends, timeout)]))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import tccl
+from tccl import moe, ops
 from tccl.tools.harness.collectives import COLLECTIVES, RankView, torch_call
 from tccl.tools.harness.counters import warm_up
 from tccl.tools.harness.workload import Shape, Workload
@@ -57,10 +58,19 @@ def reduce_scatter_into_float32(group, counts):
     assert all(output.eq(3).all() for output in outputs), counts
 
 
+def normalize_and_route(group):
+    x = heap[:4096].view(torch.bfloat16).view(4, 512).fill_(1)
+    normed, total = ops.all_reduce_add_rms_norm(x, x.clone(), x[0].clone(), 0.0, group)
+    assert (normed.unique().tolist(), total.unique().tolist()) == ([1], [3])
+    rows, _, route = moe.dispatch(x, torch.tensor([[0, 3]] * 4, device=device), 4, group)
+    assert moe.combine(rows, None, route).eq(2).all()
+
+
 map_the_heap()
 for settings in GROUPS:
     group = dist.new_group(backend="tccl", pg_options=tccl.Options(max_ctas=3, **settings))
-    warm_up(torch_call("all_reduce", view, heap, heap, group), [group], device, limit_s=20)
+    # Little, since racecheck does not follow a stage back through the storing warp to its reuse.
+    warm_up(torch_call("all_reduce", view, *[heap[:65536]] * 2, group), [group], device, limit_s=20)
     for name, (count, dtype, skewed) in itertools.product(COLLECTIVES, CASES):
         shape = Shape(name, count, dtype, in_place=False)
         work = Workload(shape, view, heap[shape.skew_bytes(view.rank) * skewed :], slots=1)
@@ -69,6 +79,7 @@ for settings in GROUPS:
         assert work.count_wrong() == 0, (settings, shape)
     for counts in [(20_001,), (9, 0, 30_000)]:
         reduce_scatter_into_float32(group, counts)
+    normalize_and_route(group)
     paths |= {name for name, tally in tccl.stats(group)["paths"].items() if tally["calls"]}
 print(f"rank {view.rank} ran {' '.join(sorted(paths))}\n", end="")
 dist.destroy_process_group()

@@ -136,7 +136,7 @@ TEST(structs_of_other_versions_work_or_are_refused) {
   tccl_local_group *local = NULL;
   newer.config.struct_bytes = sizeof newer;
   CHECK_OK(tccl_local_create(&newer.config, hosts, &local));
-  CHECK_ERROR(tccl_local_call(local, &(tccl_call){.reserved[1] = 1}, NULL), TCCL_BAD_ARGUMENT,
+  CHECK_ERROR(tccl_local_call(local, &(tccl_call){.reserved[0] = 1}, NULL), TCCL_BAD_ARGUMENT,
               "the call has fields that tccl " TCCL_VERSION " does not know");
   tccl_local_destroy(local);
   newer.later = 1;

@@ -52,6 +52,19 @@ TEST(blackwell_is_served_with_its_own_sms) {
   expect_served((job){{8, &mock_b200, .nvlink_span = 8}, 2}, mock_b200.name, 148);
 }
 
+static void count_lanes(member *self) {
+  buffer memory = allocate(2 * MIB);
+  CHECK_OK(trade_words(self, self->rank ^ 1, memory));
+  CHECK_EQUAL(mock_channel_lanes, *(const unsigned *)own_job->context);
+  release(memory);
+}
+
+TEST(messages_take_the_budget_as_far_as_a_wait_for_every_peer_leaves_room) {
+  run_job((job){NVSWITCH(8), 2, count_lanes, .context = &(unsigned){16}});
+  run_job((job){NVSWITCH(8), 4, count_lanes, "max_ctas=64", .context = &(unsigned){132 / 4}});
+  run_job((job){NVSWITCH(1), 4, count_lanes, .place = share_the_first, .context = &(unsigned){8}});
+}
+
 static int see_one(unsigned rank, mock_view *view) {
   view->visible = (const char *[]){"5", "0", "7", "2"}[rank];
   return 0;

@@ -14,6 +14,7 @@ trial random_trial(dice *state, tccl_collective collective, unsigned ranks, unsi
   test.seed = roll(state);
   test.misaligned = one_in(state, 3);
   test.queued = one_in(state, 4);
+  test.listed = test.seed % 3 ? 0 : (uint32_t)(test.seed >> 32);
   do {
     test.dtype = (tccl_dtype)roll_below(state, TCCL_DTYPE_COUNT);
     test.op = (tccl_op)roll_below(state, TCCL_OP_COUNT);
@@ -100,6 +101,52 @@ static void check_output(const trial *test, unsigned rank, const char *output, u
   }
 }
 
+/* Moves each block of that buffer into an allocation of its own, or back. This rank's stays, since
+ * it may be in place. */
+static void move_blocks(const member *self, const tccl_call *call, tccl_buffer buffer, bool back,
+                        void **blocks) {
+  bool input = buffer == TCCL_INPUT;
+  const uint64_t *counts = input && call->send_counts ? call->send_counts : call->counts;
+  size_t element = tccl_dtype_of(call->dtype)->bytes;
+  char *whole = input ? (char *)call->input : call->output;
+  for (unsigned r = 0; r < self->team->ranks; r++) {
+    size_t bytes = (counts ? counts[r] : call->count) * element;
+    size_t skew = (uintptr_t)whole % TCCL_BULK_ALIGNMENT;
+    if (r == self->rank) {
+      blocks[r] = whole;
+    } else if (back) {
+      memcpy(whole, blocks[r], bytes);
+      free((char *)blocks[r] - skew);
+    } else {
+      char *apart = malloc(skew + bytes + !bytes);
+      CHECK(apart);
+      blocks[r] = memcpy(apart + skew, whole, bytes);
+      memset(whole, SCRIBBLE, bytes);
+    }
+    whole += bytes;
+  }
+}
+
+static tccl_status call_with_lists(const member *self, const trial *test, tccl_call call) {
+  const tccl_collective_traits *traits = tccl_collective_of(call.collective);
+  bool has_all = !tccl_has_root(call.collective) || call.root == (int)self->rank;
+  const bool listed[] = {has_all && traits->input == TCCL_ALL_BLOCKS,
+                         has_all && traits->output == TCCL_ALL_BLOCKS};
+  void *blocks[2][TCCL_MAX_RANKS];
+  const tccl_lists lists = {listed[TCCL_INPUT] ? (const void *const *)blocks[TCCL_INPUT] : NULL,
+                            listed[TCCL_OUTPUT] ? blocks[TCCL_OUTPUT] : NULL};
+  call.lists = &lists;
+  for (unsigned b = TCCL_INPUT; b <= TCCL_OUTPUT; b++) {
+    if (listed[b]) move_blocks(self, &call, b, false, blocks[b]);
+  }
+  tccl_status status =
+      test->queued ? call_and_wait(self, &call) : tccl_host_call(self->group, &call, NULL);
+  for (unsigned b = TCCL_INPUT; b <= TCCL_OUTPUT; b++) {
+    if (listed[b]) move_blocks(self, &call, b, true, blocks[b]);
+  }
+  return status;
+}
+
 static tccl_status make_call(const member *self, const trial *test, const char *input,
                              char *output) {
   uint64_t send_counts[TCCL_MAX_RANKS];
@@ -113,6 +160,7 @@ static tccl_status make_call(const member *self, const trial *test, const char *
   call.factor = self->rank % 2 ? 0 : factor;
   call.factor_at = self->rank % 2 ? &factor : NULL;
   if (test->pacing.ctas) return run_paced(self, call, test->pacing, test->peeks);
+  if (test->listed & tccl_rank_bit(self->rank)) return call_with_lists(self, test, call);
   return test->queued ? call_and_wait(self, &call) : tccl_host_call(self->group, &call, NULL);
 }
 

@@ -13,6 +13,7 @@ typedef struct trial {
   bool any_order;     /* floats are small whole numbers, whose sum is exact in any order */
   bool misaligned;    /* each rank's buffers start at another offset */
   bool queued;        /* with a completion, on the library's thread */
+  uint32_t listed;    /* the ranks whose blocks lie apart, unless it is paced */
   bool alone;         /* see TCCL_CALL_ALONE */
   tccl_pacing pacing; /* without its counters; all zeros unless the call is paced */
   bool peeks; /* at a paced output's windows as they come, which a failure would race with */

@@ -17,7 +17,7 @@ def engine_arguments(plan: Plan, backend: str) -> Any:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vLLM", usage="see vllm serve -h"))
     parser.set_defaults(
         model=plan.model,
-        tensor_parallel_size=plan.ranks,
+        tensor_parallel_size=plan.tensor_ranks,
         max_model_len=max(load.input_tokens + load.output_tokens for load, _ in plan.cases),
         max_num_seqs=max(batch for _, batch in plan.cases),
         enable_prefix_caching=False,  # Rounds repeat their prompts.
@@ -28,8 +28,10 @@ def engine_arguments(plan: Plan, backend: str) -> Any:
         parser.set_defaults(
             kv_cache_memory_bytes=plan.shared_cache_bytes, gpu_memory_utilization=0.01
         )
+    if plan.experts:
+        parser.set_defaults(data_parallel_size=plan.ranks, enable_expert_parallel=True)
     arguments = EngineArgs.from_cli_args(parser.parse_args(plan.options))
-    if (arguments.model, arguments.tensor_parallel_size) != (plan.model, plan.ranks):
+    if (arguments.model, arguments.tensor_parallel_size) != (plan.model, plan.tensor_ranks):
         raise ValueError("give the model and --ranks to tccl, and not after --")
     if plan.device == "cuda":
         arguments.distributed_executor_backend = "external_launcher"
@@ -37,6 +39,8 @@ def engine_arguments(plan: Plan, backend: str) -> Any:
         arguments.disable_custom_all_reduce = True
     if backend in ("nccl", "none", "tccl-unfused"):
         arguments.compilation_config.pass_config.fuse_allreduce_rms = False
+    if backend == "tccl-dispatch":
+        arguments.worker_cls = "tccl.vllm.experts.Worker"
     return arguments
 
 
@@ -54,9 +58,9 @@ def start_engine(plan: Plan, backend: str, rank: Rank) -> Any:
     return LLMEngine.from_engine_args(engine_arguments(plan, backend))
 
 
-def label_of(backend: str) -> str:
+def label_of(plan: Plan, backend: str) -> str:
     """With FlashInfer, vLLM fuses its AllReduce and norm. A baseline without it is a weaker one."""
-    if backend != "default" or current_platform.device_type != "cuda":
+    if backend != "default" or plan.device != "cuda" or plan.experts:
         return backend
     from vllm.utils.flashinfer import has_flashinfer
 

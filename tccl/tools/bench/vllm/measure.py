@@ -106,7 +106,7 @@ class _Subject:
         return result, None if self.backend == "none" else rounds[0].tokens
 
     def time_step(self, batch: int) -> VllmResult | Absence:
-        from vllm.distributed import get_tp_group
+        from vllm.distributed import get_world_group
 
         generation = _Generation(self.engine, STEP, batch)
         while not all(tokens := generation.round.tokens):
@@ -121,7 +121,7 @@ class _Subject:
         else:
             torch.cuda.synchronize()
             before, samples = self._calls(), _SAMPLES_A_ROUND * self.rounds
-            times = replay_times_ms(graphs[0], samples, get_tp_group().cpu_group)
+            times = replay_times_ms(graphs[0], samples, get_world_group().cpu_group)
             calls = (self._calls() - before) // (REPLAYS * (samples + 1))
             speeds = [1e3 * batch / each for each in times]
             outcome = _result(self.label, STEP, batch, speeds, times, calls)
@@ -147,7 +147,7 @@ def measure_serving(comparison: Comparison, plan: Plan, backend: str) -> None:
     from tccl.tools.bench.vllm.engine import label_of, start_engine
 
     engine = start_engine(plan, backend, comparison.rank)
-    subject = _Subject(engine, backend, label_of(backend), plan.rounds)
+    subject = _Subject(engine, backend, label_of(plan, backend), plan.rounds)
     try:  # The timeout starts here.
         comparison.run_as(subject.label, _measure_cases, comparison, plan, subject)
     finally:

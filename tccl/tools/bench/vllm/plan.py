@@ -12,6 +12,7 @@ BACKENDS = {
     "cuda": ("tccl", "tccl-unfused", "default", "nccl", "none"),
     "cpu": ("tccl", "default"),
 }
+EXPERT_BACKENDS = ("tccl", "tccl-dispatch", "default")
 # One decode step, by the GPU's clock. The tokens out leave time for all prompts to be read.
 STEP = Load("step", 16, 32)
 STEP_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -34,6 +35,11 @@ class Plan:
     cases: list[tuple[Load, int]]  # with their batches
     rounds: int
     shared_cache_bytes: int | None = None  # each rank's KV cache, if ranks share a GPU
+    experts: bool = False  # The ranks share out experts, and each has a batch of its own.
+
+    @property
+    def tensor_ranks(self) -> int:
+        return 1 if self.experts else self.ranks
 
 
 def is_tccl(backend: str) -> bool:

@@ -85,7 +85,10 @@ static void run_exchange(int device, const void *arguments) {
   }
 }
 
+unsigned mock_channel_lanes;
+
 tccl_status tccl_hopper_exchange(const tccl_dev_comm *comm, const tccl_batch *batch, void *stream) {
+  mock_channel_lanes = batch->messages->channel_lanes;
   TCCL_TRY(check_launch(__func__));
   launch_kernel(stream, run_exchange, &(exchange){*comm, *batch}, sizeof(exchange));
   return TCCL_OK;

@@ -67,5 +67,8 @@ const char *mock_injected(void);
 /* A kernel that runs until `*ended` is set. */
 void mock_launch_spinner(cudaStream_t stream, _Atomic bool *ended);
 
+/* Of the last message that this process has launched. */
+extern unsigned mock_channel_lanes;
+
 /* Takes the place of instantiating and launching. */
 void mock_replay(cudaGraph_t graph, cudaStream_t stream);
