@@ -17,7 +17,7 @@ SANITIZER += ["--report-api-errors=no", "--target-processes=all", "--show-backtr
 @cuda_only
 @pytest.mark.parametrize("tool", os.environ.get("SANITIZER_TOOLS", "memcheck").split())
 def test_every_kernel(device, tool):
-    job = torchrun(Path(__file__).parent / "jobs" / "every_kernel.py", 2)
+    job = torchrun(Path(__file__).parent / "jobs" / "every_kernel.py", 2, tool)
     output = run_script([*SANITIZER, f"--tool={tool}", *job], device, mps=False, timeout_s=200)
     assert "rank 0 ran channel direct one_shot staged tma_reduce two_shot" in output
     assert re.search(r"SUMMARY: 0 (errors|hazards)", output)

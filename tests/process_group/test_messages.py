@@ -238,9 +238,8 @@ def test_waiting_receives_leave_the_gpu_to_their_sender(me):
     works = [message.receive(dist.irecv, group=group) for message, group in pairs if me.rank]
     time.sleep(0.1)
     me.meet()
-    works += [
-        message.send(dist.isend, group=group) for message, group in pairs[::-1] if not me.rank
-    ]
+    for message, group in () if me.rank else pairs[::-1]:
+        message.send(group=group)
     for work in works:
         work.wait()
     for message in messages if me.rank else ():
