@@ -3,18 +3,13 @@
 #pragma once
 
 #include "kernels/pipeline.cuh"
+#include "kernels/words.cuh"
 
 constexpr unsigned VECTORS_HELD = 4; /* by each thread, while it shifts a stage */
 
 /* The 16 bytes from `at` on. It reads the whole of the next vector too. */
 TCCL_INLINE uint4 read_shifted(const uint4 *vectors, unsigned at) {
-  uint4 a = vectors[at / VECTOR];
-  uint4 b = vectors[at / VECTOR + 1];
-  if (at & 8) a = {a.z, a.w, b.x, b.y}, b = {b.z, b.w};
-  if (at & 4) a = {a.y, a.z, a.w, b.x}, b = {b.y};
-  unsigned bits = 8 * (at % 4);
-  return {__funnelshift_r(a.x, a.y, bits), __funnelshift_r(a.y, a.z, bits),
-          __funnelshift_r(a.z, a.w, bits), __funnelshift_r(a.w, b.x, bits)};
+  return shifted(vectors[at / VECTOR], vectors[at / VECTOR + 1], at);
 }
 
 /* For a whole warp. */

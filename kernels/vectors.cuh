@@ -17,27 +17,13 @@ TCCL_INLINE void tccl_write_vector(char *address, tccl_vector vector) {
   *(ulonglong2 *)address = {vector.low, vector.high};
 }
 
-TCCL_INLINE bool is_whole_vector(const char *address) {
-  return __builtin_expect((uintptr_t)address % TCCL_VECTOR_BYTES == 0, true);
-}
-
+/* Through the aligned vectors that hold its bytes. With no branch, a thread's loads overlap. */
 TCCL_INLINE tccl_vector tccl_read_any_vector(const char *address) {
-  if (is_whole_vector(address)) return tccl_read_vector(address);
-  return {read_odd_word(address, sizeof(uint64_t)),
-          read_odd_word(address + sizeof(uint64_t), sizeof(uint64_t))};
-}
-
-TCCL_COLD void write_odd_vector(char *address, tccl_vector vector) {
-  write_odd_word(address, sizeof(uint64_t), vector.low);
-  write_odd_word(address + sizeof(uint64_t), sizeof(uint64_t), vector.high);
-}
-
-TCCL_INLINE void tccl_write_any_vector(char *address, tccl_vector vector) {
-  if (is_whole_vector(address)) {
-    tccl_write_vector(address, vector);
-  } else {
-    write_odd_vector(address, vector);
-  }
+  __builtin_assume(__isGlobal(address));
+  auto skew = (unsigned)((uintptr_t)address % TCCL_VECTOR_BYTES);
+  const auto *aligned = (const uint4 *)(address - skew);
+  uint4 words = shifted(aligned[0], aligned[skew ? 1 : 0], skew);
+  return {(uint64_t)words.y << 32 | words.x, (uint64_t)words.w << 32 | words.z};
 }
 
 /* Zeros for those that the thread does not have. */

@@ -62,3 +62,12 @@ TCCL_INLINE void tccl_write_word(char *address, unsigned bytes, uint64_t word) {
     write_odd_word(address, bytes, word);
   }
 }
+
+/* The 16 bytes that begin `at` % 16 into `a`, and end in `b`. */
+TCCL_INLINE uint4 shifted(uint4 a, uint4 b, unsigned at) {
+  if (at & 8) a = {a.z, a.w, b.x, b.y}, b = {b.z, b.w};
+  if (at & 4) a = {a.y, a.z, a.w, b.x}, b = {b.y};
+  unsigned bits = 8 * (at % 4);
+  return {__funnelshift_r(a.x, a.y, bits), __funnelshift_r(a.y, a.z, bits),
+          __funnelshift_r(a.z, a.w, bits), __funnelshift_r(a.w, b.x, bits)};
+}

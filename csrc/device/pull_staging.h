@@ -20,19 +20,26 @@ TCCL_INLINE char *tccl_staged_output(const tccl_launch *launch, const tccl_cta *
   return tccl_staging_of(&launch->comm, cta, launch->comm.rank) + launch->input_bytes;
 }
 
-/* For all threads. */
+/* For all threads: whole vectors' worth of bytes. It writes aligned vectors, and one's worth of
+ * single bytes around them. */
 TCCL_COLD void tccl_copy_range(char *to, const char *from, uint32_t begin, uint32_t end) {
+  uint32_t head = (uint32_t)((0 - (uintptr_t)(to + begin)) % TCCL_VECTOR_BYTES);
+  uint32_t edges = head ? (uint32_t)TCCL_VECTOR_BYTES : 0;
   TCCL_ROLLED
-  for (tccl_vectors own = tccl_vectors_in(begin, end); tccl_has_vector(own, 0);
-       tccl_skip_vectors(&own, TCCL_FEW_VECTORS)) {
+  for (uint32_t edge = tccl_thread(); edge < edges; edge += tccl_threads()) {
+    uint32_t at = edge + (edge < head ? begin : end - edges);
+    tccl_write_word(to + at, 1, tccl_read_word(from + at, 1));
+  }
+  TCCL_ROLLED
+  for (tccl_vectors own = tccl_vectors_in(begin + head, end + head - edges);
+       tccl_has_vector(own, 0); tccl_skip_vectors(&own, TCCL_FEW_VECTORS)) {
     tccl_vector copied[TCCL_VECTORS] = TCCL_ZEROS;
     TCCL_FOR_VECTORS(v, TCCL_FEW_VECTORS) {
-      if (tccl_has_vector(own, v))
-        copied[v] = tccl_read_any_vector(from + (own.offset + v * own.stride));
+      uint32_t further = tccl_has_vector(own, v) ? v * own.stride : 0;
+      copied[v] = tccl_read_any_vector(from + (own.offset + further));
     }
     TCCL_FOR_VECTORS(v, TCCL_FEW_VECTORS) {
-      if (tccl_has_vector(own, v))
-        tccl_write_any_vector(to + (own.offset + v * own.stride), copied[v]);
+      if (tccl_has_vector(own, v)) tccl_write_vector(to + (own.offset + v * own.stride), copied[v]);
     }
   }
 }

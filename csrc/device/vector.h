@@ -2,7 +2,7 @@
  *
  *   TCCL_VECTOR_THREADS            of a CTA
  *   tccl_{read,write}_vector       at an aligned address
- *   tccl_{read,write}_any_vector   at any address
+ *   tccl_read_any_vector           at any address
  */
 #pragma once
 

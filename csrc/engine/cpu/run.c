@@ -85,13 +85,9 @@ TCCL_INLINE tccl_vector tccl_read_vector(const char *address) {
   return tccl_read_any_vector(address);
 }
 
-TCCL_INLINE void tccl_write_any_vector(char *address, tccl_vector vector) {
+TCCL_INLINE void tccl_write_vector(char *address, tccl_vector vector) {
   wrote_output = true; /* or the staging, but only once the ranks have agreed */
   memcpy(address, &vector, sizeof vector);
-}
-
-TCCL_INLINE void tccl_write_vector(char *address, tccl_vector vector) {
-  tccl_write_any_vector(address, vector);
 }
 
 static uint64_t reduce_word(const tccl_launch *launch, const uint64_t *terms,
