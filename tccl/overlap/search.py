@@ -21,8 +21,6 @@ _RELOADING = 1.2
 _BESIDE_A_GEMM = 1.3
 # The counters' reset, a second stream, and Triton's launch.
 _OVERLAP_US = 60
-# In turn on a shared GPU, a collective runs into the other ranks' GEMMs. Fitted to an H200.
-_IN_TURN_ON_A_SHARED_GPU = {"all_reduce": 1.0, "reduce_scatter": 1.3, "all_gather": 2.0}
 # Other counts end each window on a narrow stripe of tiles.
 _BAND_COUNTS = tuple(1 << shift for shift in range(18))
 
@@ -34,7 +32,6 @@ class Machine:
     sms: int
     curves: tuple[Curve, ...]
     cublas_flop_per_sm_us: float
-    in_turn_slowdown: float = 1.0
 
 
 def machine_for(
@@ -49,8 +46,7 @@ def machine_for(
     """`tuning` has the (collective, CTAs, bytes, time) of direct calls."""
     rows = (row[1:] for row in tuning if row[0] == collective)
     curves = measured(rows, budget) or estimated(collective, ranks, gpu, shared_gpu, budget)
-    slowdown = _IN_TURN_ON_A_SHARED_GPU[collective] if shared_gpu else 1.0
-    return Machine(sms, curves, gpu.cublas_flop_per_sm_us, slowdown)
+    return Machine(sms, curves, gpu.cublas_flop_per_sm_us)
 
 
 def candidates(product: Product, machine: Machine) -> Iterator[tuple[Schedule, Curve]]:
@@ -67,7 +63,7 @@ def _bytes(product: Product, block_rows: int) -> int:
 def in_turn_us(product: Product, machine: Machine) -> float:
     flop = 2 * product.rows * product.columns * product.depth
     size = _bytes(product, product.block_rows)
-    collective_us = min(curve.time_us(size) for curve in machine.curves) * machine.in_turn_slowdown
+    collective_us = min(curve.time_us(size) for curve in machine.curves)
     return flop / (machine.sms * machine.cublas_flop_per_sm_us) + collective_us
 
 

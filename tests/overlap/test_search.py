@@ -70,12 +70,18 @@ def test_close_choices_agree_with_ranks_on_an_h100(ranks, budget, rows, depth, o
 @pytest.mark.parametrize(
     "shape", [("reduce_scatter", 49152, 8192, 1024), ("all_gather", 32768, 1024, 8192)]
 )
-def test_a_collective_that_weighs_overlaps_at_the_default_budget(ranks, shape):
+def test_a_collective_that_weighs_overlaps_at_the_default_budget_over_nvlink(ranks, shape):
     collective, rows, *others = shape
     product = Product(collective, ranks, rows // ranks, *others)
     assert search.choose(product, machine(collective, ranks, gpu=H200))
-    if ranks == 2:
-        assert search.choose(product, machine(collective, 2, 66, shared_gpu=True, gpu=H200))
+
+
+@pytest.mark.parametrize(
+    "shape", [("reduce_scatter", 2, 24576, 8192, 2048), ("all_gather", 2, 16384, 2048, 8192)]
+)
+def test_what_overlap_slowed_on_a_shared_h200_runs_in_turn(shape):
+    shared = machine(shape[0], 2, 66, shared_gpu=True, gpu=H200)
+    assert not search.choose(Product(*shape), shared)
 
 
 @pytest.mark.parametrize(
