@@ -1,4 +1,4 @@
-"""A group's collectives, in the shapes that vLLM uses. It imports no vLLM."""
+"""A tensor-parallel group's collectives, in the shapes that vLLM uses. It imports no vLLM."""
 
 import gc
 from collections.abc import Sequence

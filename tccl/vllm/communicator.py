@@ -1,4 +1,4 @@
-"""What the CUDA and CPU communicators share: the calls of a group with an adapter go to it."""
+"""What the CUDA and CPU communicators share: a tensor-parallel group's calls go to the adapter."""
 
 from typing import Any
 

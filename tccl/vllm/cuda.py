@@ -3,17 +3,13 @@
 import contextlib
 from typing import Any
 
-from tccl.vllm import optional
-from tccl.vllm.adapter import Adapter
 from tccl.vllm.communicator import Routing
 from tccl.vllm.hooks import changed, followed_by, overriding, relying_on_vllm
-from tccl.vllm.worker import Supervising, log
+from tccl.vllm.worker import Supervising
 
 with relying_on_vllm():
-    from vllm.distributed import get_dp_group
     from vllm.distributed.device_communicators import flashinfer_all_reduce
     from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
-    from vllm.distributed.utils import get_distributed_timeout_or_none
     from vllm.v1.worker.gpu_worker import Worker
 
 _STOCK_ALL_REDUCES = ("ca_comm", "symm_mem_comm", "fi_ar_comm", "fi_pcie_ipc_ar_comm")
@@ -43,36 +39,11 @@ def _deny_flashinfer_workspaces() -> None:
 
 @overriding
 class TcclCudaWorker(Supervising, Worker):
-    def _serve_experts(self) -> Adapter | None:
-        """By default vLLM gathers tokens in the data-parallel group, and scatters their sums."""
-        parallel = self.vllm_config.parallel_config
-        gathers = parallel.all2all_backend == "allgather_reducescatter"
-        shards = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
-        if not (gathers and shards) or parallel.enable_dbo:  # It calls a group from two streams.
-            return None
-        group = get_dp_group()
-        if reason := optional.obstacle_in_group(group.ranks, self.device):
-            log.warning("tccl leaves vLLM's expert parallelism as it is: %s", reason)
-            return None
-        adapter = group.device_communicator.adapter = self._new_experts_adapter(group)
-        return adapter
-
-    def _new_experts_adapter(self, group: Any) -> Adapter:
-        timeout = get_distributed_timeout_or_none()
-        adapter = Adapter(group.ranks, self.device, group.unique_name, timeout)
-        if group.rank_in_group == 0:
-            log.info("tccl is active: it serves the expert-parallel ranks %s", group.ranks)
-        return adapter
-
     def determine_available_memory(self, *arguments: Any, **options: Any) -> Any:
         """vLLM sizes the KV cache by what is free after its trial runs."""
-
-        def release() -> None:
-            for adapter in self._adapters:
-                adapter.return_freed_memory()
-
         with contextlib.ExitStack() as stack:
-            if self._adapters:
+            if self._adapter:
+                release = self._adapter.return_freed_memory
                 for trial in ("profile_run", "profile_cudagraph_memory"):
                     stack.enter_context(followed_by(release, self.model_runner, trial))
             return super().determine_available_memory(*arguments, **options)

@@ -15,13 +15,16 @@ from tccl.vllm.hooks import changed, overriding, relying_on_vllm
 
 with relying_on_vllm():
     from vllm.distributed import get_ep_group
+    from vllm.distributed.utils import get_distributed_timeout_or_none
     from vllm.forward_context import get_forward_context
+    from vllm.logger import init_logger
     from vllm.model_executor.layers.fused_moe import all2all_utils
     from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reductions
     from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
         MoEPrepareAndFinalizeNaiveDPEPModular,
     )
 
+_log = init_logger("vllm.tccl")
 _FACTORY = "make_moe_prepare_and_finalize_naive_dp_ep"
 
 
@@ -94,22 +97,25 @@ def _check_config(config: Any) -> None:
 
 
 class Worker(TcclCudaWorker):
-    def _serve_experts(self) -> Adapter:
+    _serves_experts = True
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
         with relying_on_vllm():
             _check_config(self.vllm_config)
             getattr(all2all_utils, _FACTORY)
-        return self._new_experts_adapter(get_ep_group())
-
-    def load_model(self, *arguments: Any, **options: Any) -> None:
-        made = []
+        ep, made = get_ep_group(), []
+        adapter = Adapter(ep.ranks, self.device, ep.unique_name, get_distributed_timeout_or_none())
 
         def make_dispatcher(use_monolithic: bool, **others: Any) -> Dispatcher:
             if use_monolithic:
                 raise _refusal("experts that do their own routing")
-            made.append(Dispatcher(group_named(operator_group(get_ep_group().unique_name))))
+            made.append(Dispatcher(group_named(operator_group(ep.unique_name))))
             return made[-1]
 
         setattr(all2all_utils, _FACTORY, make_dispatcher)
         super().load_model(*arguments, **options)
         if not made:
             raise changed(f"no layer of this model called {_FACTORY}")
+        self._adapter = adapter  # Only now, or the model's fused AllReduces would go to it.
+        if ep.rank_in_group == 0:
+            _log.info("tccl is active: it serves the expert-parallel ranks %s", ep.ranks)

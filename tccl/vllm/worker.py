@@ -14,7 +14,7 @@ with relying_on_vllm():
     from vllm.v1.outputs import AsyncModelRunnerOutput
     from vllm.v1.worker.worker_base import WorkerBase
 
-log = init_logger("vllm.tccl")  # vLLM shows only the loggers under its own.
+_log = init_logger("vllm.tccl")  # vLLM shows only the loggers under its own.
 
 
 @overriding
@@ -41,15 +41,8 @@ def _checked(output: Any) -> Any:
 class Supervising(WorkerBase):
     """Goes before a platform's worker."""
 
-    _adapter: Adapter | None = None  # of the tensor-parallel group
-    _experts_adapter: Adapter | None = None
-
-    @property
-    def _adapters(self) -> list[Adapter]:
-        return list(filter(None, (self._adapter, self._experts_adapter)))
-
-    def _serve_experts(self) -> Adapter | None:
-        return None
+    _adapter: Adapter | None = None
+    _serves_experts = False
 
     def init_device(self) -> None:
         optional.set_serving(True)
@@ -57,11 +50,10 @@ class Supervising(WorkerBase):
         if not optional.is_serving():  # The communicator has found that tccl cannot.
             optional.restore(self.vllm_config)
             return
-        self._experts_adapter = self._serve_experts()
         group = get_tp_group()
         if group.world_size == 1:
-            if not self._experts_adapter:
-                log.warning("tccl has nothing to do: the tensor-parallel size is 1")
+            if not self._serves_experts:
+                _log.warning("tccl has nothing to do: the tensor-parallel size is 1")
             return
         self._adapter = getattr(group.device_communicator, "adapter", None)
         if not self._adapter:
@@ -70,7 +62,7 @@ class Supervising(WorkerBase):
             # The operator that vLLM wraps around it is for the compiler, and costs the host more.
             group.all_reduce = group.device_communicator.all_reduce
         if group.rank_in_group == 0:
-            log.info("tccl is active: it serves the tensor-parallel ranks %s", group.ranks)
+            _log.info("tccl is active: it serves the tensor-parallel ranks %s", group.ranks)
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
@@ -89,14 +81,14 @@ class Supervising(WorkerBase):
 
     def sleep(self, *arguments: Any, **options: Any) -> None:
         super().sleep(*arguments, **options)
-        for adapter in self._adapters:
-            adapter.set_asleep(True)
+        if self._adapter:
+            self._adapter.set_asleep(True)
 
     def wake_up(self, *arguments: Any, **options: Any) -> None:
-        for adapter in self._adapters:  # Whatever the tags: new weights may come by collectives.
-            adapter.set_asleep(False)
+        if self._adapter:  # Whatever the tags: an update of the weights may use collectives.
+            self._adapter.set_asleep(False)
         super().wake_up(*arguments, **options)
 
     def tccl_stats(self) -> dict[str, Any] | None:
         """For `collective_rpc`."""
-        return next((adapter.stats() for adapter in self._adapters), None)
+        return self._adapter.stats() if self._adapter else None

@@ -101,7 +101,7 @@ def test_ranks_that_share_a_gpu_get_their_own_sms_and_are_labelled(tmp_path, mon
     assert "figures say nothing about NVLink" in (tmp_path / "r.md").read_text()
     launched.clear()
     assert "sharded by expert" in run_bench("--experts").output
-    assert list(launched) == ["tccl", "tccl-dispatch", "default"]
+    assert list(launched) == ["tccl", "default"]
 
 
 def test_it_says_that_vllm_is_missing(monkeypatch):

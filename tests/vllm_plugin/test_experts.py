@@ -60,13 +60,12 @@ def save_small_mixture(folder):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", [{"enforce_eager": True}, GRAPHS], ids=["eager", "graphs"])
-@pytest.mark.parametrize("worker", ["auto", "tccl.vllm.experts.Worker"], ids=["gather", "dispatch"])
-def test_a_mixture_gives_its_greedy_tokens(options, worker, tmp_path):
+def test_a_mixture_gives_its_greedy_tokens(options, tmp_path):
     model = save_small_mixture(tmp_path / "model")
     sharding = {
         "data_parallel_size": 2,
         "enable_expert_parallel": True,
-        "worker_cls": worker,
+        "worker_cls": "tccl.vllm.experts.Worker",
     }
     facts = run_engine(model, TOKENS, options | sharding | {"dtype": "float32"}, tmp_path)
     assert facts["tokens"] == unsharded_tokens(model, TOKENS)

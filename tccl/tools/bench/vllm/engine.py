@@ -39,7 +39,7 @@ def engine_arguments(plan: Plan, backend: str) -> Any:
         arguments.disable_custom_all_reduce = True
     if backend in ("nccl", "none", "tccl-unfused"):
         arguments.compilation_config.pass_config.fuse_allreduce_rms = False
-    if backend == "tccl-dispatch":
+    if plan.experts and is_tccl(backend):
         arguments.worker_cls = "tccl.vllm.experts.Worker"
     return arguments
 

@@ -12,7 +12,7 @@ BACKENDS = {
     "cuda": ("tccl", "tccl-unfused", "default", "nccl", "none"),
     "cpu": ("tccl", "default"),
 }
-EXPERT_BACKENDS = ("tccl", "tccl-dispatch", "default")
+EXPERT_BACKENDS = ("tccl", "default")
 # One decode step, by the GPU's clock. The tokens out leave time for all prompts to be read.
 STEP = Load("step", 16, 32)
 STEP_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
