@@ -67,7 +67,10 @@ def train(
     ranks: common.RankCountsOption = None,
     ctas: Annotated[int | None, option("tccl's CTA budget.", "its own")] = None,
     nccl_ctas: Annotated[
-        str | None, option("Budgets, of which NCCL gets the fastest.", "8,16,32 and its own")
+        str | None,
+        option(
+            "Budgets, of which NCCL gets the fastest.", "8,16,32 and its own, as far as they fit"
+        ),
     ] = None,
     rounds: RoundsOption = 3,
     profile: Annotated[bool, option("Also say where each step's time goes.")] = False,

@@ -34,10 +34,10 @@ def is_tensor_parallel(scheme: str) -> bool:
 
 
 def baseline_budgets(ranks: int, device: str) -> tuple[int | None, ...]:
-    """The last is NCCL's own, as far as a shared GPU allows."""
+    """The last is NCCL's own. On a shared GPU it leaves a quarter of the SMs, or NCCL may hang."""
     if device == "cpu":
         return (None,)
-    limit = cta_limit(ranks, device)
+    limit = (limit := cta_limit(ranks, device)) and limit * 3 // 4
     return *(budget for budget in _NCCL_BUDGETS if not limit or budget < limit), limit
 
 
