@@ -56,7 +56,8 @@ def _obstacle(config: Any, platform: type[Substituting]) -> str | None:
         return f"the plugin does not go with {conflict}"
     if parallel.worker_cls not in (platform._stock_worker, platform._worker):
         return f"--worker-cls is {parallel.worker_cls}"
-    if config.compilation_config.pass_config.fuse_gemm_comms:
+    # Only the oldest vLLM has this option.
+    if getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False):
         return "fuse_gemm_comms takes the collectives"
     return None if isinstance(config.additional_config, dict) else "additional_config is no dict"
 

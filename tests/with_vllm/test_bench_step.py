@@ -70,7 +70,8 @@ def test_the_slowest_rank_times_the_graph_of_the_whole_batch(me):
     with pytest.MonkeyPatch.context() as patch:
         for name, stand_in in {"CUDAGraph": Clock, "Event": Clock, "synchronize": int}.items():
             patch.setattr(torch.cuda, name, stand_in)
-        patch.setattr(vllm.distributed, "get_tp_group", lambda: SimpleNamespace(cpu_group=None))
+        world = SimpleNamespace(cpu_group=None)
+        patch.setattr(vllm.distributed, "get_world_group", lambda: world)
         result = time_step()
         assert Clock.replays > 4 * REPLAYS
         assert (result.p50_ms, result.tokens_per_s, result.tccl_calls) == (8, 500, 5)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from unittest import mock
 
 PROMPTS = [[464, 314, 286, 488, 318], [740, 240, 257, 640, 11, 612, 373]]
 NEW_TOKENS = 12
@@ -24,6 +25,13 @@ def fuse_as_on_cuda():
         config.compilation_config.pass_config.fuse_allreduce_rms = True
 
     platform.check_and_update_config = staticmethod(keep_compiler)
+
+
+def show_the_passes_cuda():
+    """From 0.36 on, vLLM makes the pass that tccl's stands in for only on CUDA."""
+    from vllm.compilation.passes import pass_manager as passes
+
+    passes.current_platform = mock.Mock(wraps=passes.current_platform, is_cuda=lambda: True)
 
 
 def count_fused_calls(worker):
@@ -100,3 +108,5 @@ def main(model, options, *steps):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+elif __name__ == "__mp_main__" and "fuse" in sys.argv:  # in a worker
+    show_the_passes_cuda()
