@@ -75,7 +75,7 @@ TCCL_INLINE uint32_t tccl_quantized_word(tccl_dtype dtype, uint64_t word, float 
 TCCL_COLD void tccl_poison_normed(const tccl_launch *launch, const tccl_norm_job *norm) {
   if (!norm->width || !launch->poisoned[0].end) return;
   tccl_range normed = {0, norm->rows * (tccl_quantizes(norm) ? norm->width : norm->row_bytes)};
-  tccl_range scales = {0, norm->row_scales ? norm->rows * sizeof(float) : 0};
+  tccl_range scales = {0, norm->rows * sizeof(float)};
   tccl_poison(norm->normed, normed);
-  tccl_poison((char *)norm->row_scales, scales);
+  if (norm->row_scales) tccl_poison((char *)norm->row_scales, scales);
 }

@@ -136,15 +136,20 @@ void tccl_locate(tccl_sharer *sharer, const uint64_t bytes[2], tccl_launch *laun
   }
 }
 
+/* One of the several ranges that make up a buffer of the launch. */
+static void locate_range(tccl_sharer *sharer, tccl_launch *launch, tccl_buffer buffer,
+                         tccl_range range, tccl_location *location) {
+  tccl_reason reason = locate_buffer(sharer, launch, range, location);
+  if (reason != TCCL_BECAUSE_MAPPING) launch->staging_reason = (uint8_t)reason;
+  if (location->slot == TCCL_UNSHARED_SLOT) launch->locations[buffer] = *location;
+}
+
 void tccl_locate_blocks(tccl_sharer *sharer, tccl_buffer buffer, const uint64_t *offsets,
                         const uint64_t *bytes, tccl_launch *launch) {
   launch->listed = 1U << buffer;
   TCCL_FOR_RANKS(peer, tccl_peers_of(sharer->bootstrap)) {
     tccl_range block = tccl_range_at(launch->buffers[buffer] + offsets[peer], bytes[peer]);
-    tccl_location *location = &launch->block_locations[peer];
-    tccl_reason reason = locate_buffer(sharer, launch, block, location);
-    if (reason != TCCL_BECAUSE_MAPPING) launch->staging_reason = (uint8_t)reason;
-    if (location->slot == TCCL_UNSHARED_SLOT) launch->locations[buffer] = *location;
+    locate_range(sharer, launch, buffer, block, &launch->block_locations[peer]);
   }
 }
 
@@ -153,10 +158,7 @@ void tccl_locate_parts(tccl_sharer *sharer, tccl_parts *parts, tccl_launch *laun
   for (unsigned p = 0; p < parts->count; p++) {
     for (unsigned b = TCCL_INPUT; b <= TCCL_OUTPUT; b++) {
       tccl_range buffer = tccl_range_at(parts->buffers[p][b], tccl_part_bytes(launch, parts, p, b));
-      tccl_location *location = &parts->locations[p][b];
-      tccl_reason reason = locate_buffer(sharer, launch, buffer, location);
-      if (reason != TCCL_BECAUSE_MAPPING) launch->staging_reason = (uint8_t)reason;
-      if (location->slot == TCCL_UNSHARED_SLOT) launch->locations[b] = *location;
+      locate_range(sharer, launch, b, buffer, &parts->locations[p][b]);
     }
   }
 }
