@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from tccl.tools.cli import app
 from tccl.tools.harness.collectives import COLLECTIVES
+from tccl.tools.launch import launch
 from tccl.tools.selftest import checks, run
 
 
@@ -44,6 +46,22 @@ def leak(rank):
             threading.Thread(target=threading.Event().wait, daemon=True).start()
 
     run._Selftest._soak_round = leaky
+
+
+def stall_a_callback(rank):
+    soak_round = run._Selftest._soak_round
+
+    def stalling(self, number):
+        soak_round(self, number)
+        group = self._groups["mixed"]
+        if number == 0:  # The group's own worker starts with its first such call.
+            dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+        if number == 1:
+            time.sleep(0.05 * rank.index)  # Rank 0's callbacks then run on the pool.
+            works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in range(2)]
+            torch.futures.wait_all([w.get_future().then(lambda _: time.sleep(0.05)) for w in works])
+
+    run._Selftest._soak_round = stalling
 
 
 def die(rank):
@@ -105,3 +123,11 @@ def test_a_bad_rank_count_is_named():
     result = selftest("--ranks", "17")
     assert result.exit_code == 2
     assert "17 is not from 2 to 16" in result.output
+
+
+def test_a_spare_worker_for_callbacks_is_no_leak():
+    messages = []
+    job = partial(run_with_fault, stall_a_callback)
+    launch(job, 0.01, ranks=2, device="cpu", deadline_s=120, receive=messages.append)
+    [growth] = [message for message in messages if isinstance(message, run.Growth)]
+    assert growth.resources["threads"] == 0

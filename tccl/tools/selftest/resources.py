@@ -1,5 +1,6 @@
 """What a rank holds, so that a soak can tell whether it grows."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -14,6 +15,22 @@ from tccl.tools.harness.timing import synchronize
 
 # Allocators hand out memory in large pieces, so that a little growth says nothing.
 _SLACK = {"host MiB": 8, "GPU MiB": 8, "descriptors": 0, "threads": 0}
+_RETIRING_S = 3
+
+
+def _callback_workers() -> int:
+    count = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            count += (task / "comm").read_text() == "tccl-callbacks\n"
+    return count
+
+
+def _await_spare_workers() -> None:
+    """A busy host gets further workers for callbacks, which end after an idle second."""
+    deadline = time.monotonic() + _RETIRING_S
+    while _callback_workers() > 1 and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def held_resources(device: torch.device) -> dict[str, float]:
@@ -23,6 +40,7 @@ def held_resources(device: torch.device) -> dict[str, float]:
     torch.cuda.empty_cache()
     dist.barrier()
     time.sleep(0.2)  # Peers hear of freed memory in the background.
+    _await_spare_workers()
     tccl.trim()
     ctypes.CDLL(None).malloc_trim(0)
     dist.barrier()
