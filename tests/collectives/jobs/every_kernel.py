@@ -66,6 +66,7 @@ def normalize_and_route(group):
     normed, total = ops.all_reduce_add_rms_norm(x, x.clone(), x[0].clone(), 0.0, group)
     assert (normed.unique().tolist(), total.unique().tolist()) == ([1], [3])
     rows, _, route = moe.dispatch(x, torch.tensor([[0, 3]] * 4, device=device), 4, group)
+    rows = heap[1 << 20 :].view(x.dtype)[: rows.numel()].view_as(rows).copy_(rows)
     assert moe.combine(rows, None, route).eq(2).all()
 
 
