@@ -54,16 +54,13 @@ TCCL_INLINE uint64_t reduce_word(const tccl_launch *launch, const uint64_t *term
   }
 }
 
-TCCL_INLINE void tccl_prefetch(const char *address) { ptx::prefetch(address); }
-
-/* A thread's later words come from HBM while it deals with its first. */
-TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) {
+TCCL_INLINE void tccl_prefetch_in_grid(const char *buffer, uint32_t bytes) {
   constexpr unsigned sector_bytes = 32;
   unsigned stride = gridDim.x * blockDim.x * sector_bytes;
 #pragma unroll 1
-  for (unsigned offset = (blockIdx.x * blockDim.x + threadIdx.x) * sector_bytes;
-       offset < launch->input_bytes; offset += stride) {
-    ptx::prefetch(launch->buffers[TCCL_INPUT] + offset);
+  for (unsigned offset = (blockIdx.x * blockDim.x + threadIdx.x) * sector_bytes; offset < bytes;
+       offset += stride) {
+    ptx::prefetch(buffer + offset);
   }
 }
 

@@ -31,7 +31,7 @@ TCCL_INLINE void tccl_run_bulk(const tccl_bulk_call *call, unsigned index) {
     if (index == 0) tccl_fail_extras(call);
     return;
   }
-  tccl_declare_entry(&launch->comm, call->cta, true);
+  tccl_declare_entry(launch, call->algorithm, call->cta);
   tccl_agree(launch, call->algorithm, call->blocks, call->cta);
 
   tccl_outcome outcome = {TCCL_PATH_DIRECT, 0};

@@ -8,8 +8,8 @@
 /* How long a report of a mismatch waits for the ranks that have not announced yet. */
 #define TCCL_STRAGGLER_GRACE_NS 200000000U
 /* How long a store may be in flight, many times over. A failed call waits that long for those that
- * no call pays a fence for: a pull's entry, and the results of CTAs that have left, which must not
- * land on the NaNs. */
+ * no call pays a fence for: a reader's entry, and the results of CTAs that have left, which must
+ * not land on the NaNs. */
 #define TCCL_UNFENCED_GRACE_NS 1000000U
 /* A peer that is inside a call ends it without anybody's help, so only a fault reaches this. */
 #define TCCL_STOPPING_LIMIT_NS 60000000000U

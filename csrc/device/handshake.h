@@ -128,10 +128,15 @@ TCCL_INLINE void tccl_announce(const tccl_launch *launch, tccl_algorithm algorit
   }
 }
 
+/* A call that only reads them has nothing to release when it announces, or when it succeeds. */
+TCCL_INLINE bool tccl_writes_peers_tensors(const tccl_launch *launch, tccl_algorithm algorithm) {
+  return tccl_is_bulk(algorithm) && !tccl_is_moe(&launch->signature);
+}
+
 /* For all threads. False if the call must not run; then it has been dealt with.
  *
- * A pull announces with no fence. Its peers only read, and only what earlier launches wrote; those
- * writes were performed when tccl_dependent_launch_wait returned. */
+ * Peers that only read need no fence before the announcement. They read what earlier launches
+ * wrote, and those writes were performed when tccl_dependent_launch_wait returned. */
 TCCL_INLINE bool tccl_enter(const tccl_launch *launch, tccl_algorithm algorithm,
                             const tccl_blocks *blocks, tccl_cta *cta, unsigned index,
                             bool announces) {
@@ -141,7 +146,7 @@ TCCL_INLINE bool tccl_enter(const tccl_launch *launch, tccl_algorithm algorithm,
     if (index == 0 && announces) tccl_look_up_grants(launch, cta);
     cta->rounds_before = rounds;
   }
-  if (index == 0 && announces && tccl_is_bulk(algorithm) &&
+  if (index == 0 && announces && tccl_writes_peers_tensors(launch, algorithm) &&
       tccl_last_warp_ranks(launch->comm.ranks)) {
     tccl_fence_earlier(); /* the buffers before the announcement, while the epoch is claimed */
   }
@@ -294,10 +299,12 @@ TCCL_INLINE tccl_departure tccl_depart(const tccl_launch *launch, tccl_algorithm
     tccl_sync();
   }
   /* The next launch may fill the GPU, so no CTA that this one waits for can be left to start. */
-  bool bulk = tccl_is_bulk(algorithm);
-  if (tccl_is_ll(algorithm) || (bulk && !cta->absent)) tccl_dependent_launch_trigger();
-  /* A failed CTA has written its error. What a pull relays is polled, and needs no flag. */
-  if (!tccl_is_ll(algorithm)) tccl_say_done(comm, cta, failed, bulk || failed);
+  if (tccl_is_ll(algorithm) || (tccl_is_bulk(algorithm) && !cta->absent))
+    tccl_dependent_launch_trigger();
+  /* A failed CTA has written its error. What a pull relays is polled, and what a combine stages was
+   * published by its round. */
+  bool wrote = failed || tccl_writes_peers_tensors(launch, algorithm);
+  if (!tccl_is_ll(algorithm)) tccl_say_done(comm, cta, failed, wrote);
   if (launch->signature.ctas == 1) return failed ? TCCL_LAST_OF_FAILED : TCCL_LAST;
 
   if (tccl_is_helper_thread()) {

@@ -38,7 +38,9 @@ TCCL_INLINE void tccl_run_ll(tccl_ll_call call, tccl_epilogue epilogue) {
   call.received = tccl_first_word(launch, &call.program->received, call.index, sharded);
   tccl_dependent_launch_wait();
   uint64_t data = sent.bytes ? tccl_read_input(launch, &sent) : 0; /* while the epoch is claimed */
-  tccl_prefetch_input(launch);
+  /* A thread's later words come from HBM while it deals with its first. */
+  tccl_prefetch_in_grid(launch->buffers[TCCL_INPUT], (uint32_t)launch->input_bytes);
+  if (epilogue.norm) tccl_prefetch_operands(launch, epilogue.norm);
   if (!tccl_enter(launch, call.algorithm, NULL, call.cta, call.index, !launch->gated)) {
     if (call.index == 0 && epilogue.norm) tccl_poison_normed(launch, epilogue.norm);
     return;
@@ -47,6 +49,7 @@ TCCL_INLINE void tccl_run_ll(tccl_ll_call call, tccl_epilogue epilogue) {
   call.epoch = call.cta->epoch;
   call.workspaces = workspaces;
   TCCL_FOR_FIRST_RANKS(rank, call.most_ranks) workspaces[rank] = call.cta->workspaces[rank];
+  if (epilogue.norm) tccl_prefetch_group_sums(&call, epilogue.norm);
 
   if (tccl_send_and_agree(&call, sent, data)) {
     tccl_ll_body(&call);

@@ -1,4 +1,5 @@
-/* A call of a mixture of experts. It has the handshake of a direct call, whose blocks are empty. */
+/* A call of a mixture of experts. It announces as a direct call whose blocks are empty. Like a
+ * pull, it only reads its peers' tensors. */
 #pragma once
 
 #include "device/algorithms/combine.h"
@@ -15,7 +16,7 @@ TCCL_INLINE void tccl_run_moe(tccl_moe_view *view, const tccl_blocks *blocks, un
     if (index == 0) tccl_clear_counts(view->job);
     return;
   }
-  tccl_declare_entry(&launch->comm, cta, true);
+  tccl_declare_entry(launch, algorithm, cta);
   tccl_agree(launch, algorithm, blocks, cta);
 
   bool ready = !tccl_sync_stopped(cta);

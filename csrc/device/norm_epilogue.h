@@ -21,6 +21,23 @@ typedef struct tccl_norm_place {
   uint32_t group;  /* in that row */
 } tccl_norm_place;
 
+TCCL_INLINE char *tccl_own_slot(const tccl_ll_call *call) {
+  const tccl_dev_comm *comm = &call->launch->comm;
+  return call->cta->workspaces[comm->rank] +
+         tccl_ll_offset(comm->ranks, tccl_parity(call->epoch), comm->rank);
+}
+
+/* For all threads. A model's weights have pushed these out of L2 since the last call. */
+TCCL_INLINE void tccl_prefetch_operands(const tccl_launch *launch, const tccl_norm_job *norm) {
+  tccl_prefetch_in_grid(norm->residual, (uint32_t)launch->input_bytes);
+  tccl_prefetch_in_grid(norm->weight, (uint32_t)norm->row_bytes);
+}
+
+TCCL_INLINE void tccl_prefetch_group_sums(const tccl_ll_call *call, const tccl_norm_job *norm) {
+  uint32_t groups = (uint32_t)norm->rows * (uint32_t)tccl_row_groups(norm);
+  tccl_prefetch_in_grid(tccl_own_slot(call), groups * (uint32_t)sizeof(uint64_t));
+}
+
 TCCL_INLINE void tccl_next_group(const tccl_norm_job *norm, const tccl_norm_task *task,
                                  tccl_norm_place *place) {
   place->number++;
@@ -37,7 +54,6 @@ TCCL_INLINE void tccl_receive_group(const tccl_ll_call *call, const tccl_norm_jo
     uint32_t column = (uint32_t)tccl_column(place.group, own);
     if (column >= (uint32_t)norm->row_bytes) continue;
     uint32_t offset = place.start + column;
-    tccl_prefetch(norm->weight + column);
     uint64_t residuals = tccl_read_aligned(norm->residual + offset);
     uint64_t sums = UINT64_MAX;
     task->stopped = task->stopped || !tccl_ll_result(call, offset, &sums);
@@ -105,9 +121,8 @@ TCCL_INLINE void tccl_norm_epilogue(const tccl_ll_call *call, const tccl_norm_jo
                                     tccl_dtype dtype) {
   if (tccl_data_warp() >= tccl_data_warps()) return;
   const tccl_launch *launch = call->launch;
-  char *own_slot = call->cta->workspaces[launch->comm.rank] +
-                   tccl_ll_offset(launch->comm.ranks, tccl_parity(call->epoch), launch->comm.rank);
-  tccl_norm_task task = {(uint64_t *)own_slot, call->epoch, (uint32_t)tccl_row_groups(norm), false};
+  tccl_norm_task task = {(uint64_t *)tccl_own_slot(call), call->epoch,
+                         (uint32_t)tccl_row_groups(norm), false};
   uint32_t groups = (uint32_t)norm->rows * task.row_groups;
   uint32_t span = 1;
   while (span * launch->signature.ctas * tccl_data_warps() < groups) span++;

@@ -9,9 +9,15 @@ typedef struct tccl_outcome {
   uint32_t rounds; /* that it has counted in the ranks' `progress`, or 0 */
 } tccl_outcome;
 
-/* See tccl_await_stopped_peers for the other half of this. It runs while the ranks agree. Unless it
- * is `fenced`, a peer that fails at this moment may not wait for this CTA. */
-TCCL_INLINE void tccl_declare_entry(const tccl_dev_comm *comm, tccl_cta *cta, bool fenced) {
+/* See tccl_await_stopped_peers for the other half of this. It runs while the ranks agree.
+ *
+ * A call that only reads saves the fence. Instead a peer that fails gives the entry time to arrive,
+ * and tccl_fail_finish tells any reader that it has missed. Ranks of one process keep the fence,
+ * since no mapping stands between their free and this read. */
+TCCL_INLINE void tccl_declare_entry(const tccl_launch *launch, tccl_algorithm algorithm,
+                                    tccl_cta *cta) {
+  const tccl_dev_comm *comm = &launch->comm;
+  bool fenced = tccl_writes_peers_tensors(launch, algorithm) || comm->one_process;
   uint32_t ranks = tccl_last_warp_ranks(comm->ranks);
   if (!ranks) return;
   TCCL_FOR_OWN_RANKS(rank, ranks) {

@@ -24,10 +24,7 @@ TCCL_INLINE void tccl_run_pull(const tccl_pull_call *call, unsigned index,
     if (index == 0 && call->has_epilogue) tccl_poison_normed(launch, norm);
     return;
   }
-  /* A fence here would cost every call. Instead a peer that fails gives the entry time to arrive,
-   * and tccl_fail_finish tells any reader that it has missed. Ranks of one process keep the fence,
-   * since no mapping stands between their free and this read. */
-  tccl_declare_entry(&launch->comm, cta, launch->comm.one_process);
+  tccl_declare_entry(launch, TCCL_ALGORITHM_PULL, cta);
   tccl_agree(launch, TCCL_ALGORITHM_PULL, NULL, cta);
 
   bool ready = !tccl_sync_stopped(cta) && tccl_pull_body(call);

@@ -3,7 +3,7 @@
  *   tccl_data_thread(s)               this thread's number among those that carry data
  *   TCCL_WARP_THREADS                 the data threads that work in step, on neighbouring words
  *   tccl_read_word, tccl_write_word   up to 8 bytes at any address
- *   tccl_prefetch(_input)             hints
+ *   tccl_prefetch_in_grid             a hint, for all threads of all CTAs
  *
  * `sharded` is the algorithm's. Where it is a constant, a call pays nothing for the other kind.
  */

@@ -40,7 +40,7 @@ TCCL_INLINE bool tccl_stage_rows(tccl_moe_view *view, const tccl_moe_round *roun
   if (!tccl_moe_sync_ranks(view)) return false;
   tccl_tokens tokens = TCCL_ZEROS;
   while ((tokens = tccl_next_batch(view, tokens)).count) tccl_return_rows(view, round, tokens);
-  return tccl_moe_sync_ranks(view);
+  return tccl_moe_sync_ranks(view); /* the only release of those rows */
 }
 
 /* For all threads: one batch of the rank's own `tokens`, in a window that begins at `begin`. */

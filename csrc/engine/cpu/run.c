@@ -46,8 +46,10 @@ static void tccl_move(const tccl_launch *launch, const tccl_cta *cta, tccl_pipel
   tccl_cpu_reduce(&job);
 }
 
-TCCL_INLINE void tccl_prefetch(const char *address) { (void)address; }
-TCCL_INLINE void tccl_prefetch_input(const tccl_launch *launch) { (void)launch; }
+TCCL_INLINE void tccl_prefetch_in_grid(const char *buffer, uint32_t bytes) {
+  (void)buffer;
+  (void)bytes;
+}
 
 enum { TCCL_WARP_THREADS = 1, TCCL_VECTOR_THREADS = 1 };
 
