@@ -103,10 +103,13 @@ def test_it_names_a_rank_that_destroys_the_group(me):
 @cuda_only
 @on_ranks(3, init=False, reuse=False)
 def test_it_works_when_some_ranks_have_used_cuda_and_while_suspended(me):
-    dist.init_process_group("tccl", timeout=timedelta(seconds=15))
     if me.rank:
         me.select_device()
-        (dist.send if me.rank == 1 else dist.recv)(me.full(4, 1), 3 - me.rank)
+        message = me.full(4, 1)
+    me.meet()  # On a busy GPU, CUDA can take longer to start than the group waits.
+    dist.init_process_group("tccl", timeout=timedelta(seconds=30))
+    if me.rank:
+        (dist.send if me.rank == 1 else dist.recv)(message, 3 - me.rank)
     dist.barrier()
     assert torch.cuda.is_initialized() == (me.rank > 0)
     me.warm_up()
