@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 IN_VENV := PATH="$(BIN):$$PATH"
+# Most of torch's and transformers' modules are never imported.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 C_SOURCES = $(shell find benchmarks csrc examples kernels tests -regextype egrep -regex '.*\.(c|h|cpp|cu|cuh)')
 
 .PHONY: core core-tests build build-oldest wheel install demo bench format docs clean
@@ -11,7 +13,7 @@ C_SOURCES = $(shell find benchmarks csrc examples kernels tests -regextype egrep
 
 $(VENV)/has-torch: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "setuptools>=70.1" ninja numpy "torch>=2.11,<2.15"
+	$(PIP_INSTALL) "setuptools>=70.1" ninja numpy "torch>=2.11,<2.15"
 	$(BIN)/python csrc/toolkit.py
 	touch $@
 
@@ -20,7 +22,7 @@ core:
 	$(MAKE) --silent -C csrc -j$(shell nproc)
 
 $(VENV)/installed: $(VENV)/has-torch | core
-	$(IN_VENV) pip install --quiet --no-build-isolation --editable ".[dev]"
+	$(IN_VENV) $(PIP_INSTALL) --no-build-isolation --editable ".[dev]"
 	touch $@
 
 build: $(VENV)/installed
@@ -68,7 +70,7 @@ test-vllm:
 # The oldest torch alone, in front of .venv, whose CUDA libraries it uses.
 OLDEST := $(CURDIR)/build/oldest
 $(OLDEST)/torch: | $(VENV)/has-torch
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $(OLDEST) "torch==2.11.*"
+	$(PIP_INSTALL) --no-deps --target $(OLDEST) "torch==2.11.*"
 
 # Beside `test`, it takes the time that pytest's ranks leave idle.
 build-oldest: $(VENV)/installed $(OLDEST)/torch | $(if $(filter test,$(MAKECMDGOALS)),test-core)
