@@ -37,6 +37,7 @@ TCCL_PURE bool tccl_is_moe(const tccl_signature *signature) {
 }
 
 TCCL_PURE tccl_moe_step tccl_moe_step_of(const tccl_signature *signature) {
+  /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): only a mixture's calls ask. */
   return (tccl_moe_step)(signature->collective - TCCL_COLLECTIVE_COUNT);
 }
 
