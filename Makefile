@@ -72,8 +72,8 @@ OLDEST := $(CURDIR)/build/oldest
 $(OLDEST)/torch: | $(VENV)/has-torch
 	$(PIP_INSTALL) --no-deps --target $(OLDEST) "torch==2.11.*"
 
-# Beside `test`, it takes the time that pytest's ranks leave idle.
-build-oldest: $(VENV)/installed $(OLDEST)/torch | $(if $(filter test,$(MAKECMDGOALS)),test-core)
+# Under `make -j`, it takes the time that the other builds leave idle.
+build-oldest: $(OLDEST)/torch | core
 	PYTHONPATH=$(OLDEST) $(IN_VENV) nice -n 19 python setup.py --quiet build --build-lib $(OLDEST)
 
 # The tests of what leans on torch's insides. From tests/, Python does not find this folder's build.

@@ -67,7 +67,8 @@ class Build(BuildExtension):
         package = Path(self.get_ext_fullpath("tccl._C")).parent
         self.copy_file(str((CORE / "libtccl.so").resolve()), str(package))
         (package / "torch_version.txt").write_text(f"{torch.__version__}\n")
-        (BUILD / "compile_flags.txt").write_text("\n".join(compile_flags()) + "\n")
+        if self.inplace:  # clang-tidy's, which a build for another torch must not replace
+            (BUILD / "compile_flags.txt").write_text("\n".join(compile_flags()) + "\n")
 
 
 class Wheel(bdist_wheel):

@@ -33,6 +33,15 @@ class Tccl(distributed_test.TestDistBackend, distributed_test.DistributedTest._D
         self._start_processes(multiprocessing.get_context("fork").Process)
 
 
+def needs_gpus(test):
+    """Such a test would start its ranks, only for them to skip it."""
+    if not hasattr(test, "__wrapped__"):
+        return False
+    if "device_count" in test.__code__.co_names:
+        return not inspect.getclosurevars(test).nonlocals.get("allow_cpu")
+    return needs_gpus(test.__wrapped__)
+
+
 def adapt():
     for name in unittest.defaultTestLoader.getTestCaseNames(Tccl):
         test = getattr(Tccl, name)
@@ -42,6 +51,8 @@ def adapt():
             bare = inspect.unwrap(test)
             bare.__unittest_skip__ = False
             setattr(Tccl, name, bare)
+        elif needs_gpus(test):
+            setattr(Tccl, name, unittest.skip("it needs GPUs")(test))
 
 
 if __name__ == "__main__":
