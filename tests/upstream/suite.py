@@ -38,7 +38,8 @@ def needs_gpus(test):
     if not hasattr(test, "__wrapped__"):
         return False
     if "device_count" in test.__code__.co_names:
-        return not inspect.getclosurevars(test).nonlocals.get("allow_cpu")
+        # Some ask for GPUs only under NCCL.
+        return "backend" not in inspect.getclosurevars(test).nonlocals
     return needs_gpus(test.__wrapped__)
 
 
