@@ -1,17 +1,11 @@
 """The add and norm that other libraries' AllReduces are timed with."""
 
-import pytest
 import torch
 
-from harness import on_ranks
-from harness.marks import CUDA
+from harness import each_engine, on_ranks
 
 
-@pytest.mark.parametrize(
-    ("device", "env"),
-    [("cpu", {"TRITON_INTERPRET": "1"}), pytest.param("cuda", {}, marks=CUDA.marks)],
-    ids=["interpreted", "cuda"],
-)
+@each_engine
 @on_ranks(1)
 def test_the_triton_kernel_agrees_with_torch(me):
     from tccl.tools.bench.decode import (  # Triton reads its variable on import.

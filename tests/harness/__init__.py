@@ -8,7 +8,15 @@ def test_sum(me):  # runs in every rank, on CPU and on CUDA, after init_process_
 from harness.calls import Call, check, check_all, check_path
 from harness.counters import counting, until_unstaged
 from harness.forms import Case
-from harness.marks import cpu_only, cuda_only, each_allocator, each_path, on_ranks, with_env
+from harness.marks import (
+    cpu_only,
+    cuda_only,
+    each_allocator,
+    each_engine,
+    each_path,
+    on_ranks,
+    with_env,
+)
 from harness.steps import capture, eventually, within
 
 KIB = 1 << 10
@@ -29,6 +37,7 @@ __all__ = [
     "cpu_only",
     "cuda_only",
     "each_allocator",
+    "each_engine",
     "each_path",
     "eventually",
     "on_ranks",

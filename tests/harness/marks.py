@@ -20,6 +20,12 @@ each_path = pytest.mark.parametrize(
     [("cpu", "one_shot"), ("cpu", "staged")]
     + [pytest.param("cuda", path, marks=CUDA.marks) for path in ("one_shot", "staged", "direct")],
 )
+# Without a GPU, Triton's interpreter runs the kernels beside the CPU engine.
+each_engine = pytest.mark.parametrize(
+    ("device", "env"),
+    [("cpu", {"TRITON_INTERPRET": "1"}), pytest.param("cuda", {}, marks=CUDA.marks)],
+    ids=["interpreted", "cuda"],
+)
 
 
 def with_env(**variables):

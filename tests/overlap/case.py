@@ -9,19 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness.marks import CUDA
 from ops.case import assert_same
 from tccl.names import all_gather_tensor, reduce_scatter_tensor
 from tccl.overlap import pipelines
 from tccl.overlap.search import Machine
 
 SMS = 7
-# Without a GPU, Triton's interpreter runs the GEMM beside the CPU engine.
-each_engine = pytest.mark.parametrize(
-    ("device", "env"),
-    [("cpu", {"TRITON_INTERPRET": "1"}), pytest.param("cuda", {}, marks=CUDA.marks)],
-    ids=["interpreted", "cuda"],
-)
 each_collective = pytest.mark.parametrize("collective", pipelines.COLLECTIVES)
 
 

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-from harness import on_ranks
-from overlap.case import each_collective, each_engine, gemm_module
+from harness import each_engine, on_ranks
+from overlap.case import each_collective, gemm_module
 from tccl.overlap import pipelines
 from tccl.overlap.tiling import Product, Schedule
 from tccl.tools.bench.overlap.operands import Operands

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from harness import cpu_only, on_ranks
+from harness import cpu_only, each_engine, on_ranks
 from ops.case import assert_same
-from overlap.case import as_if_it_paid, each_engine, gemm_module, products
+from overlap.case import as_if_it_paid, gemm_module, products
 from tccl import overlap
 from tccl.overlap import pipelines
 from tccl.overlap.tiling import Schedule

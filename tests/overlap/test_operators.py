@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from harness import cpu_only, on_ranks
+from harness import cpu_only, each_engine, on_ranks
 from harness.values import make_terms
 from ops.case import assert_same
-from overlap.case import each_engine, gemm_module
+from overlap.case import gemm_module
 from tccl import overlap
 from tccl.overlap import ColumnParallelLinear, RowParallelLinear
 from tccl.overlap.tiling import Schedule

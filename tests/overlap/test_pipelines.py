@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 import tccl
 from failure.helpers import fails, settle
-from harness import capture, counting, cpu_only, cuda_only, on_ranks, with_env, within
+from harness import capture, counting, cpu_only, cuda_only, each_engine, on_ranks, with_env, within
 from ops.case import assert_same
-from overlap.case import SMS, OverlapCase, each_collective, each_engine, gemm_module
+from overlap.case import SMS, OverlapCase, each_collective, gemm_module
 from tccl import overlap
 from tccl.overlap import pipelines
 from tccl.overlap.tiling import Product, Schedule

@@ -1,17 +1,11 @@
 """The table from which vLLM's grouped GEMM takes dispatched rows."""
 
-import pytest
 import torch
 
-from harness import on_ranks
-from harness.marks import CUDA
+from harness import each_engine, on_ranks
 
 
-@pytest.mark.parametrize(
-    ("device", "env"),
-    [("cpu", {"TRITON_INTERPRET": "1"}), pytest.param("cuda", {}, marks=CUDA.marks)],
-    ids=["interpreted", "cuda"],
-)
+@each_engine
 @on_ranks(1)
 def test_each_row_is_in_one_block_of_its_expert(me):
     from tccl.vllm.expert_blocks import cut_into_blocks  # Triton reads its variable on import.
